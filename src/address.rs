@@ -1,0 +1,123 @@
+//! The coordinator's address, as people type it.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+
+use crate::error::{Result, error};
+use crate::text::{quoted, tidy};
+
+/// The port of an address that gives none.
+pub const DEFAULT_PORT: u16 = 7470;
+
+/// A host, not yet resolved, and a port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub host: String,
+    pub port: u16,
+}
+
+impl Address {
+    /// Reads `host:port`, `[v6]:port` or a host alone, with or without `tcp://`.
+    pub fn parse(text: &str) -> Result<Address> {
+        let wrong = |fault: &str| {
+            error!(
+                InvalidArgument,
+                "{} is not an address: {fault}; write it as host:port or [v6]:port",
+                quoted(text)
+            )
+        };
+        let rest = match tidy(text).split_once("://") {
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("tcp") => rest.trim_end_matches('/'),
+            Some(_) => return Err(wrong("the only scheme is tcp://")),
+            None => tidy(text),
+        };
+        let (host, port) = if let Some(bracketed) = rest.strip_prefix('[') {
+            match bracketed.split_once(']').filter(|(host, _)| is_ipv6(host)) {
+                Some((host, "")) => (host, None),
+                Some((host, tail)) => {
+                    (host, Some(tail.strip_prefix(':').ok_or_else(|| wrong("text follows the ]"))?))
+                }
+                None => return Err(wrong("brackets must hold an IPv6 address")),
+            }
+        } else if is_ipv6(rest) {
+            (rest, None)
+        } else {
+            rest.rsplit_once(':').map_or((rest, None), |(host, port)| (host.trim(), Some(port)))
+        };
+        let is_name = |host: &str| {
+            host.len() < 254
+                && host.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._".contains(&b))
+                && host.bytes().any(|b| b.is_ascii_alphabetic())
+        };
+        if !(is_name(host) || is_ipv6(host) || host.parse::<IpAddr>().is_ok()) {
+            return Err(wrong(if host.is_empty() {
+                "it has no host"
+            } else {
+                "the host is no name or IP address"
+            }));
+        }
+        let port = port.map_or(Ok(DEFAULT_PORT), |port| port.trim().parse());
+        Ok(Address {
+            host: host.to_owned(),
+            port: port.map_err(|_| wrong("the port must be from 0 to 65535"))?,
+        })
+    }
+
+    /// The socket address, if the host needs no look-up.
+    pub fn literal(&self) -> Option<SocketAddr> {
+        self.host.parse().ok().map(|ip| SocketAddr::new(ip, self.port))
+    }
+
+    /// Looks the host up. This can block for as long as the system's resolver likes.
+    pub fn resolve(&self) -> std::io::Result<Vec<SocketAddr>> {
+        Ok((self.host.as_str(), self.port).to_socket_addrs()?.collect())
+    }
+}
+
+fn is_ipv6(host: &str) -> bool {
+    let (address, zone) = host.split_once('%').unwrap_or((host, ""));
+    address.parse::<std::net::Ipv6Addr>().is_ok() && zone.bytes().all(|b| b.is_ascii_alphanumeric())
+}
+
+/// Where this host reaches a listener, which may be bound to every interface.
+pub fn dialable(listening: SocketAddr) -> SocketAddr {
+    // A wildcard IPv6 listener is dual-stack, and containers often lack ::1.
+    if listening.ip().is_unspecified() {
+        SocketAddr::from(([127, 0, 0, 1], listening.port()))
+    } else {
+        listening
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Address { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_read_as_people_type_them() {
+        let cases = [
+            ("node1:80", "node1:80"),
+            ("\u{feff} TCP://node1.example:80/\r\n", "node1.example:80"),
+            ("node1", "node1:7470"),
+            ("127.0.0.1 : 9", "127.0.0.1:9"),
+            ("[::1]:9", "[::1]:9"),
+            ("[::1]", "[::1]:7470"),
+            ("::1", "[::1]:7470"),
+        ];
+        for (text, shown) in cases {
+            assert_eq!(Address::parse(text).unwrap().to_string(), shown);
+        }
+        for text in
+            ["", ":80", "7470", "a:b", "a:99999", "[::1", "[a]:1", "http://a:1", "a b:1", "1.2.3:4", "a:1:2"]
+        {
+            assert!(Address::parse(text).unwrap_err().message().contains("is not an address"), "{text}");
+        }
+    }
+}

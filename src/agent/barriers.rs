@@ -1,0 +1,141 @@
+//! One-shot barriers and the device exchange.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::call::{Call, unexpected};
+use super::group::{ranks_of, spoil};
+use super::handle::Agent;
+use super::member::Place;
+use super::pending::Pending;
+use crate::error::{Code, Reason, Result, error};
+use crate::limits::check_name;
+use crate::ranks::RankSet;
+use crate::task::IntoTask;
+use crate::text::quoted;
+use crate::topology::{Device, Topology};
+use crate::wire::{Operation, Reply, Request, Scope, decode_topology, encode, split_payload};
+
+const EVERYONE: [usize; 0] = [];
+
+/// An arrival that is ready to be sent.
+struct Arrival {
+    place: Arc<Place>,
+    id: String,
+    request: Request,
+}
+
+impl Arrival {
+    fn send(self, mut call: Call) -> Result<()> {
+        call.wait(self.request, &[]).map(drop).inspect_err(|error| {
+            // In these cases the task is not counted, so it may come again.
+            if error.reason() == Reason::Withdrawn
+                || matches!(error.code(), Code::ResourceExhausted | Code::InvalidArgument)
+            {
+                self.place.used_barriers.lock().remove(&self.id);
+            }
+        })
+    }
+}
+
+impl Agent {
+    fn prepare(
+        &self,
+        id: &str,
+        tasks: impl IntoIterator<Item = impl IntoTask>,
+        timeout: Duration,
+    ) -> Result<(Call, Arrival)> {
+        let place = self.member.running()?;
+        check_name(id, place.session.terms.key_bytes)?;
+        let call = self.member.call(&place)?;
+        if !place.used_barriers.lock().insert(id.to_owned()) {
+            return Err(error!(
+                FailedPrecondition,
+                "{} has already used the barrier {}; for one that can be used again, see Group::barrier",
+                self.task(),
+                quoted(id)
+            ));
+        }
+        let (members, operation) = match ranks_of(&place.joined.layout, tasks) {
+            Ok(members) => (members, Operation::Barrier),
+            Err(fault) => (RankSet::default(), spoil(&fault)),
+        };
+        let request =
+            Request::Round { scope: Scope::OneShot, name: id.to_owned(), members, operation, timeout };
+        Ok((call, Arrival { place, id: id.to_owned(), request }))
+    }
+
+    /// Waits until every task has reached the barrier `id`, which can be used once.
+    ///
+    /// The first caller sets the deadline, and all get the same outcome. A timeout does not fail the cluster;
+    /// its error has the [missing](crate::Error::missing) tasks, and says where they are instead.
+    pub fn wait_at_barrier(&self, id: impl AsRef<str>, timeout: Duration) -> Result<()> {
+        self.wait_at_barrier_among(id, EVERYONE, timeout)
+    }
+
+    /// Like [`wait_at_barrier`](Self::wait_at_barrier), among `tasks` only. An empty list means all.
+    pub fn wait_at_barrier_among(
+        &self,
+        id: impl AsRef<str>,
+        tasks: impl IntoIterator<Item = impl IntoTask>,
+        timeout: Duration,
+    ) -> Result<()> {
+        let (call, arrival) = self.prepare(id.as_ref(), tasks, timeout)?;
+        arrival.send(call)
+    }
+
+    /// Starts a [`wait_at_barrier`](Self::wait_at_barrier). Cancelling it takes back only this task's arrival.
+    pub fn start_wait_at_barrier(&self, id: impl AsRef<str>, timeout: Duration) -> Result<Pending<()>> {
+        self.start_wait_at_barrier_among(id, EVERYONE, timeout)
+    }
+
+    /// Starts a [`wait_at_barrier_among`](Self::wait_at_barrier_among).
+    pub fn start_wait_at_barrier_among(
+        &self,
+        id: impl AsRef<str>,
+        tasks: impl IntoIterator<Item = impl IntoTask>,
+        timeout: Duration,
+    ) -> Result<Pending<()>> {
+        let (call, arrival) = self.prepare(id.as_ref(), tasks, timeout)?;
+        Pending::start(call, |call| arrival.send(call))
+    }
+
+    /// Fails the barrier `id` with `Cancelled` for present and future callers.
+    pub fn cancel_barrier(&self, id: impl AsRef<str>) -> Result<()> {
+        let request = Request::CancelBarrier { name: id.as_ref().to_owned() };
+        self.member.call(&*self.member.running()?)?.ask(request, &[]).map(drop)
+    }
+
+    /// Starts a [`cancel_barrier`](Self::cancel_barrier).
+    pub fn start_cancel_barrier(&self, id: impl AsRef<str>) -> Result<Pending<()>> {
+        let request = Request::CancelBarrier { name: id.as_ref().to_owned() };
+        Pending::start(self.member.call(&*self.member.running()?)?, |mut call| {
+            call.ask(request, &[]).map(drop)
+        })
+    }
+
+    /// Waits for every task's devices, and gives all the same topology. A second call returns it again.
+    pub fn enumerate_devices(
+        &self,
+        devices: impl IntoIterator<Item = Device>,
+        timeout: Duration,
+    ) -> Result<Topology> {
+        let place = self.member.running()?;
+        if let Some(topology) = self.topology() {
+            return Ok(topology);
+        }
+        let (scope, operation) = (Scope::Devices, Operation::AllGather);
+        let request =
+            Request::Round { scope, name: String::new(), members: RankSet::default(), operation, timeout };
+        let response = self.member.call(&place)?.wait(request, &[&encode(&Vec::from_iter(devices))])?;
+        let Reply::Parts { lengths } = response.reply else { return Err(unexpected()) };
+        let topology =
+            decode_topology(&place.joined.layout, split_payload(&response.payload, lengths)?.into_iter())?;
+        Ok(place.topology.lock().insert(topology).clone())
+    }
+
+    /// The result of [`enumerate_devices`](Self::enumerate_devices), until a `reset`.
+    pub fn topology(&self) -> Option<Topology> {
+        self.member.place()?.topology.lock().clone()
+    }
+}

@@ -1,0 +1,224 @@
+//! The settings of an agent and of a standalone store.
+
+use std::any::Any;
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::alarm::Callback;
+use super::dial::{Resolver, Target};
+use super::handle::Agent;
+use super::link::Link;
+use super::member::{Identity, Member};
+use super::store::Store;
+use crate::address::Address;
+use crate::error::{Error, Result, error};
+use crate::layout::Layout;
+use crate::limits::{CONNECT_TIMEOUT, check_run_id};
+use crate::task::{TaskId, is_job_name};
+use crate::text::{quoted, tidy};
+use crate::token::Token;
+
+/// A coordinator inside this process. Dropping it stops it.
+pub(crate) trait Host: Send + Sync {
+    /// Returns when the other tasks have no more need of it.
+    fn wait_for_tasks(&self);
+}
+
+/// A coordinator that starts when the agent is built, since only then are its token and run id final.
+pub(crate) trait HostPlan: Any + Send {
+    fn start(self: Box<Self>, reach: &Reach) -> Result<(Box<dyn Host>, SocketAddr)>;
+}
+
+/// How to reach the coordinator.
+pub(crate) struct Reach {
+    pub address: String,
+    pub resolver: Resolver,
+    pub run_id: String,
+    pub token: Option<Result<Token>>,
+    pub connect_timeout: Duration,
+    pub request_timeout: Duration,
+}
+
+impl Reach {
+    fn new(address: String) -> Reach {
+        Reach {
+            address,
+            resolver: Arc::new(Address::resolve),
+            run_id: String::new(),
+            token: None,
+            connect_timeout: CONNECT_TIMEOUT,
+            request_timeout: Duration::MAX,
+        }
+    }
+
+    fn into_link(self, task: Option<TaskId>) -> Result<Arc<Link>> {
+        let address = Address::parse(&self.address)?;
+        if address.port == 0 {
+            return Err(error!(
+                InvalidArgument,
+                "the address {address} has port 0; give the port that the coordinator chose"
+            ));
+        }
+        check_run_id(&self.run_id)?;
+        let target = Target {
+            address,
+            resolver: self.resolver,
+            run_id: self.run_id,
+            token: self.token.transpose()?,
+            task,
+        };
+        Ok(Link::new(target, self.connect_timeout, self.request_timeout))
+    }
+}
+
+/// The settings that both builders have.
+macro_rules! reach_settings {
+    () => {
+        /// How long `connect` may take in all. 5 min by default.
+        pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+            self.reach.connect_timeout = timeout;
+            self
+        }
+
+        /// Bounds each call that does not wait, such as `set`. By default only the heartbeat timeout does.
+        pub fn request_timeout(mut self, timeout: Duration) -> Self {
+            self.reach.request_timeout = timeout;
+            self
+        }
+
+        /// The run that the coordinator must belong to.
+        pub fn run_id(mut self, run_id: impl AsRef<str>) -> Self {
+            self.reach.run_id = tidy(run_id.as_ref()).to_owned();
+            self
+        }
+
+        /// The secret that both ends prove. It is never sent. Surrounding white space is ignored.
+        pub fn token(mut self, token: impl AsRef<str>) -> Self {
+            self.reach.token = Some(Token::new(token.as_ref()));
+            self
+        }
+    };
+}
+
+/// The settings of an [`Agent`].
+#[must_use]
+pub struct AgentBuilder {
+    pub(crate) reach: Reach,
+    pub(crate) task: Result<TaskId>,
+    pub(crate) stated: Option<Layout>,
+    pub(crate) host_name: Option<String>,
+    pub(crate) local_rank: Option<usize>,
+    pub(crate) host_plan: Option<Box<dyn HostPlan>>,
+    pub(crate) callback: Option<Callback>,
+    shutdown_on_drop: bool,
+}
+
+impl AgentBuilder {
+    pub(super) fn new(address: String, task: Result<TaskId>) -> AgentBuilder {
+        let reach = Reach::new(address);
+        AgentBuilder {
+            reach,
+            task,
+            stated: None,
+            host_name: None,
+            local_rank: None,
+            host_plan: None,
+            callback: None,
+            shutdown_on_drop: false,
+        }
+    }
+
+    reach_settings!();
+
+    /// Runs `callback` once for each failure, with the root cause, on a thread of its own.
+    /// It may block, and may call the agent.
+    pub fn on_error(mut self, callback: impl Fn(&Error) + Send + Sync + 'static) -> Self {
+        self.callback = Some(Arc::new(move |cause, _| callback(cause)));
+        self
+    }
+
+    /// Makes dropping the agent a `shutdown`, unless the thread is panicking. By default it fails the cluster,
+    /// because an early `?` looks just like success.
+    pub fn shutdown_on_drop(self, shutdown_on_drop: bool) -> Self {
+        Self { shutdown_on_drop, ..self }
+    }
+
+    /// The host name to report, which decides [`Agent::host_group`] and [`Agent::local_rank`].
+    pub fn host_name(self, name: impl AsRef<str>) -> Self {
+        Self { host_name: Some(tidy(name.as_ref()).to_owned()), local_rank: None, ..self }
+    }
+
+    /// Makes an agent that is not yet connected. A leader's coordinator starts here.
+    pub fn build(mut self) -> Result<Agent> {
+        let task = self.task?;
+        if !is_job_name(task.job()) {
+            return Err(error!(InvalidArgument, "{} cannot be the name of a job", quoted(task.job())));
+        }
+        let hosted = self.host_plan.map(|plan| plan.start(&self.reach)).transpose()?;
+        if let Some((_, address)) = &hosted {
+            self.reach.address = address.to_string();
+        }
+        let link = self.reach.into_link(Some(task.clone()))?;
+        let host_name = self.host_name.unwrap_or_else(crate::net::host_name);
+        let identity = Identity { task, host_name, local_rank: self.local_rank, stated: self.stated };
+        Ok(Agent::new(
+            Member::new(link, identity, self.callback),
+            hosted.map(|(host, _)| host),
+            self.shutdown_on_drop,
+        ))
+    }
+
+    /// Builds the agent and [connects](Agent::connect) it.
+    pub fn connect(self) -> Result<Agent> {
+        let agent = self.build()?;
+        agent.connect().map(|()| agent)
+    }
+}
+
+/// The settings of a [`Store`] for a program that is no task.
+#[must_use]
+pub struct StoreBuilder {
+    pub(crate) reach: Reach,
+}
+
+impl StoreBuilder {
+    pub(super) fn new(address: String) -> StoreBuilder {
+        StoreBuilder { reach: Reach::new(address) }
+    }
+
+    reach_settings!();
+
+    /// Waits until the coordinator is up, and connects.
+    pub fn connect(self) -> Result<Store> {
+        let link = self.reach.into_link(None)?;
+        link.session(Duration::MAX)?;
+        Ok(Store::new(link))
+    }
+}
+
+impl Store {
+    /// A store that connects on its first call, to a coordinator in this process.
+    pub(crate) fn of_own_coordinator(address: SocketAddr, token: Option<Token>, run_id: String) -> Store {
+        let address = Address { host: address.ip().to_string(), port: address.port() };
+        let target = Target { address, resolver: Arc::new(Address::resolve), run_id, token, task: None };
+        // It is up already, so a long search could only mean that it has stopped.
+        Store::new(Link::new(target, Duration::from_secs(5), Duration::MAX))
+    }
+}
+
+impl fmt::Debug for AgentBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AgentBuilder")
+            .field("address", &self.reach.address)
+            .field("task", &self.task)
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for StoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoreBuilder").field("address", &self.reach.address).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,167 @@
+//! One attempt to open a connection and shake hands.
+
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use socket2::{Domain, SockRef, Socket, Type};
+
+use crate::address::Address;
+use crate::error::{Error, error};
+use crate::net::{ReadBy, send_now, time_left};
+use crate::task::TaskId;
+use crate::token::{Prover, Token};
+use crate::wire::{FrameReader, Greeting, Hello, Terms, VERSION, encode, small_frame};
+
+/// The most that the coordinator's side of a handshake may take.
+const GREETING_BYTES: usize = 16 << 10;
+
+pub type Resolver = Arc<dyn Fn(&Address) -> io::Result<Vec<SocketAddr>> + Send + Sync>;
+
+/// Whom to call, and as whom.
+pub struct Target {
+    pub address: Address,
+    pub resolver: Resolver,
+    pub run_id: String,
+    pub token: Option<Token>,
+    pub task: Option<TaskId>,
+}
+
+impl Target {
+    pub fn hello(&self, client: u64, slot: Option<u32>, attempt: u64, resume: Option<(u64, u64)>) -> Hello {
+        let (run_id, task) = (self.run_id.clone(), self.task.clone());
+        Hello {
+            versions: (VERSION, VERSION),
+            nonce: rand::random(),
+            run_id,
+            client,
+            task,
+            slot,
+            attempt,
+            resume,
+        }
+    }
+}
+
+/// A connection past its handshake.
+pub struct Line {
+    pub stream: Arc<TcpStream>,
+    pub reader: Box<FrameReader>,
+}
+
+pub enum Setback {
+    /// Nothing listens there.
+    Refused,
+    /// This process has no descriptor to spare.
+    NoSocket(io::Error),
+    /// The network, or a peer that does not answer. The text names the stage.
+    Stalled(String),
+    /// A peer that speaks something else.
+    Foreign(String),
+    /// The coordinator said no, or could not prove itself.
+    Rejected(Error),
+}
+
+impl std::fmt::Display for Setback {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Setback::Refused => f.write_str("the connection was refused"),
+            Setback::NoSocket(cause) => write!(f, "cannot open a socket: {cause}"),
+            Setback::Stalled(stage) | Setback::Foreign(stage) => f.write_str(stage),
+            Setback::Rejected(error) => write!(f, "{}", crate::text::Printable(error.message())),
+        }
+    }
+}
+
+/// `track` gets the socket before anything can block, so that another thread can shut it down.
+pub fn dial(
+    peer: SocketAddr,
+    hello: &Hello,
+    token: Option<&Token>,
+    (connect_by, greet_by): (Instant, Instant),
+    track: impl FnOnce(&Arc<TcpStream>),
+) -> Result<(Line, Terms), Setback> {
+    let socket = Socket::new(Domain::for_address(peer), Type::STREAM, None).map_err(Setback::NoSocket)?;
+    let stream = Arc::new(TcpStream::from(socket));
+    track(&stream);
+    let timeout = time_left(connect_by).max(Duration::from_millis(1));
+    let connected = SockRef::from(&*stream)
+        .connect_timeout(&peer.into(), timeout)
+        .and_then(|()| stream.set_nodelay(true));
+    match connected {
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => return Err(Setback::Refused),
+        Err(error) => return Err(Setback::Stalled(format!("cannot connect: {error}"))),
+        // Dialling an unused port in the ephemeral range can connect a socket to itself.
+        Ok(()) if stream.local_addr().is_ok_and(|own| own == peer) => return Err(Setback::Refused),
+        Ok(()) => {}
+    }
+    let mut line = Line { stream, reader: Box::default() };
+    let terms = shake_hands(&mut line, hello, token, greet_by)?;
+    Ok((line, terms))
+}
+
+fn shake_hands(
+    line: &mut Line,
+    hello: &Hello,
+    token: Option<&Token>,
+    deadline: Instant,
+) -> Result<Terms, Setback> {
+    let mut exchange = |frame: Vec<u8>| {
+        // A refusal may be waiting even if this fails, so the read decides.
+        let _ = send_now(&line.stream, &frame);
+        let greeting = line.reader.message(&mut ReadBy(&line.stream, deadline), GREETING_BYTES);
+        greeting.map_err(|error| match error.kind() {
+            ErrorKind::InvalidData if line.reader.unread().starts_with(b"HTTP") => {
+                Setback::Foreign("it answers in HTTP, so it is no coordinator's main port".into())
+            }
+            ErrorKind::InvalidData => Setback::Foreign(format!("it is no coordinator, for it sent {error}")),
+            ErrorKind::TimedOut => {
+                Setback::Stalled("no handshake: it accepted the connection and stayed silent".into())
+            }
+            _ => Setback::Stalled("no handshake: it closed the connection".into()),
+        })
+    };
+    let unauthenticated = |fault: &str| Err(Setback::Rejected(error!(Unauthenticated, "{fault}")));
+    let mut greeting = exchange(small_frame(hello))?;
+    let mut challenge = None;
+    if let Greeting::Challenge { nonce } = greeting {
+        let Some(token) = token else {
+            return unauthenticated("the coordinator needs a token (COORDINATOR_TOKEN_FILE, --token-file)");
+        };
+        challenge = Some(nonce);
+        greeting = exchange(small_frame(&Greeting::Response {
+            proof: token.prove(Prover::Client, &nonce, &encode(hello)),
+        }))?;
+    }
+    match (greeting, token) {
+        (Greeting::Refusal(error), _) => Err(Setback::Rejected(error)),
+        (Greeting::Welcome { terms, .. }, None) => Ok(terms),
+        (Greeting::Welcome { proof, terms }, Some(token)) => match challenge.zip(proof) {
+            Some((nonce, proof)) if token.verify(Prover::Coordinator, &nonce, &encode(hello), &proof) => {
+                Ok(terms)
+            }
+            Some(_) => unauthenticated("the coordinator could not prove the token"),
+            None => unauthenticated("this client has a token, but the coordinator has none"),
+        },
+        _ => Err(Setback::Foreign("its handshake is out of order".into())),
+    }
+}
+
+/// Pauses that grow, with jitter so that many tasks do not retry in step.
+pub struct Backoff {
+    next: Duration,
+    longest: Duration,
+}
+
+impl Backoff {
+    pub fn up_to(longest: Duration) -> Backoff {
+        Backoff { next: Duration::from_millis(1), longest: longest.max(Duration::from_millis(1)) }
+    }
+
+    pub fn pause(&mut self) -> Duration {
+        let pause = self.next.mul_f64(rand::random_range(0.5..=1.0));
+        self.next = (self.next * 3 / 2).min(self.longest);
+        pause
+    }
+}

@@ -1,0 +1,162 @@
+//! Groups of tasks, and their reusable barrier.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::call::{Call, Response, unexpected};
+use super::handle::Agent;
+use super::member::Member;
+use super::pending::Pending;
+use crate::error::{Error, Result, error};
+use crate::layout::Layout;
+use crate::limits::check_value;
+use crate::ranks::RankSet;
+use crate::task::{IntoTask, TaskId};
+use crate::wire::{Operation, Reply, Request, Scope};
+
+/// Some tasks, this one among them, that meet in rounds. A rank here is a place within the group.
+///
+/// A series of rounds is known by its name and its members, and each task's k-th call belongs to round k.
+/// The first caller sets a round's deadline. A round that fails does so for all, and the group stays usable.
+#[derive(Clone)]
+pub struct Group {
+    member: Arc<Member>,
+    /// Empty for the whole cluster.
+    members: RankSet,
+    /// The id and the incarnations of a live group.
+    roster: Option<(u64, Arc<[u64]>)>,
+}
+
+pub(super) fn ranks_of(layout: &Layout, tasks: impl IntoIterator<Item = impl IntoTask>) -> Result<RankSet> {
+    tasks
+        .into_iter()
+        .map(|task| task.job_and_index().and_then(|(job, index)| layout.rank(job, index)))
+        .collect()
+}
+
+/// Fails the round for everyone, so that nobody waits for a task whose arguments are wrong.
+pub(super) fn spoil(fault: &Error) -> Operation {
+    Operation::Spoil { code: fault.code(), message: fault.message().to_owned() }
+}
+
+impl Agent {
+    /// Every task.
+    pub fn world(&self) -> Group {
+        Group { member: self.member.clone(), members: RankSet::default(), roster: None }
+    }
+
+    /// These tasks, in task order. This task must be one of them. It does no I/O.
+    pub fn group(&self, tasks: impl IntoIterator<Item = impl IntoTask>) -> Result<Group> {
+        self.own_group(ranks_of(&self.member.running()?.joined.layout, tasks)?)
+    }
+
+    /// The tasks of one job, which must be this task's. It does no I/O.
+    pub fn job(&self, name: impl AsRef<str>) -> Result<Group> {
+        let place = self.member.running()?;
+        let job = place.joined.layout.job(name.as_ref())?;
+        self.own_group(RankSet::range(job.first_rank, job.tasks))
+    }
+
+    fn own_group(&self, members: RankSet) -> Result<Group> {
+        if !members.contains(self.member.rank()) {
+            return Err(error!(InvalidArgument, "{} is not in the group that it asked for", self.task()));
+        }
+        Ok(Group { members, ..self.world() })
+    }
+
+    /// The tasks that had reported the same host name when this one joined. Until then, only this one.
+    pub fn host_group(&self) -> Group {
+        let alone = || RankSet::range(self.member.rank(), 1);
+        Group {
+            members: self.member.place().map_or_else(alone, |place| place.joined.neighbours.clone()),
+            ..self.world()
+        }
+    }
+
+    /// Waits until every live task has called this, and gives them all the same group.
+    ///
+    /// Its rounds fail with `Internal` as soon as a member dies or leaves; then ask for a new one.
+    pub fn live_group(&self, timeout: Duration) -> Result<Group> {
+        let place = self.member.running()?;
+        let response = self.member.call(&place)?.wait(Request::LiveGroup { timeout }, &[])?;
+        let Reply::Roster(roster) = response.reply else { return Err(unexpected()) };
+        place.joined.layout.check(&roster.members)?;
+        Ok(Group { roster: Some((roster.id, roster.incarnations.into())), ..self.own_group(roster.members)? })
+    }
+}
+
+impl Group {
+    /// How many tasks it has.
+    pub fn size(&self) -> usize {
+        match self.members.len() {
+            0 => self.member.with_layout(|layout| layout.size() as usize).unwrap_or(0),
+            size => size,
+        }
+    }
+
+    /// This task's place within it.
+    pub fn rank(&self) -> usize {
+        let rank = self.member.rank();
+        self.members.position(rank).unwrap_or(rank as usize)
+    }
+
+    /// Its tasks, by rank.
+    pub fn tasks(&self) -> Vec<TaskId> {
+        let names = |layout: &Layout| match self.members.is_empty() {
+            true => layout.names(0..layout.size()),
+            false => layout.names(self.members.iter()),
+        };
+        self.member.with_layout(names).unwrap_or_default().as_slice().to_vec()
+    }
+
+    /// The incarnations of a [live group](Agent::live_group)'s tasks, by rank. Other groups have none.
+    pub fn incarnations(&self) -> Option<&[u64]> {
+        self.roster.as_ref().map(|(_, incarnations)| &**incarnations)
+    }
+
+    /// Waits until every member has called this as often as this task has, under this name.
+    pub fn barrier(&self, name: impl AsRef<str>, timeout: Duration) -> Result<()> {
+        self.round(name.as_ref(), Ok(Operation::Barrier), &[], timeout).map(drop)
+    }
+
+    /// Starts a [`barrier`](Self::barrier). Cancelling it takes back this task's arrival.
+    pub fn start_barrier(&self, name: impl AsRef<str>, timeout: Duration) -> Result<Pending<()>> {
+        let request = self.request(name.as_ref(), Operation::Barrier, timeout);
+        Pending::start(self.call()?, |mut call| call.wait(request, &[]).map(drop))
+    }
+
+    fn call(&self) -> Result<Call> {
+        self.member.call(&*self.member.running()?)
+    }
+
+    fn request(&self, name: &str, operation: Operation, timeout: Duration) -> Request {
+        let scope =
+            self.roster.as_ref().map_or(Scope::Reusable, |(roster, _)| Scope::Live { roster: *roster });
+        Request::Round { scope, name: name.to_owned(), members: self.members.clone(), operation, timeout }
+    }
+
+    pub(super) fn round(
+        &self,
+        name: &str,
+        operation: Result<Operation>,
+        payload: &[&[u8]],
+        timeout: Duration,
+    ) -> Result<Response> {
+        let mut call = self.call()?;
+        let fits = check_value(payload.iter().map(|part| part.len()).sum(), call.session.terms.value_bytes);
+        match fits.and(operation) {
+            Ok(operation) => call.wait(self.request(name, operation, timeout), payload),
+            Err(fault) => call.wait(self.request(name, spoil(&fault), timeout), &[]),
+        }
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group")
+            .field("size", &self.size())
+            .field("rank", &self.rank())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,218 @@
+//! The agent: its life, and what it knows of the cluster.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam_channel::Receiver;
+use parking_lot::Mutex;
+
+use super::builder::{AgentBuilder, Host};
+use super::call::{Call, unexpected};
+use super::member::{AgentState, Member};
+use super::store::Store;
+use super::watch::Watch;
+use crate::error::{Code, Error, Result};
+use crate::ranks::RankSet;
+use crate::task::{IntoTask, TaskId, TaskStatus};
+use crate::wire::{Reply, Request, decode};
+
+/// One task's end of the cluster. It is `Send + Sync`, so any number of threads may call it at once.
+///
+/// End it with [`shutdown`](Self::shutdown) or [`leave`](Self::leave), or use [`run`](Self::run).
+/// Dropping a running agent fails the cluster.
+pub struct Agent {
+    pub(super) member: Arc<Member>,
+    host: Mutex<Option<Box<dyn Host>>>,
+    shutdown_on_drop: bool,
+}
+
+impl Agent {
+    pub(super) fn new(member: Arc<Member>, host: Option<Box<dyn Host>>, shutdown_on_drop: bool) -> Agent {
+        Agent { member, host: Mutex::new(host), shutdown_on_drop }
+    }
+
+    /// Starts to describe the agent of `task`, whose coordinator is at `address`.
+    pub fn builder(address: impl ToString, task: impl IntoTask) -> AgentBuilder {
+        AgentBuilder::new(address.to_string(), task.to_task())
+    }
+
+    /// Waits until the coordinator is up, registers, and waits for all the other tasks.
+    ///
+    /// After an error the agent is still `Disconnected`, and may try again.
+    pub fn connect(&self) -> Result<()> {
+        self.member.connect()
+    }
+
+    /// Runs `body`, connecting first if need be, and shuts down if it returns `Ok`.
+    /// An error or a panic is reported to the other tasks as the root cause, and then passed on.
+    pub fn run<T>(&self, body: impl FnOnce(&Agent) -> Result<T>) -> Result<T> {
+        if self.state() == AgentState::Disconnected {
+            self.connect()?;
+        }
+        // A report is refused only if a failure came first, and then that is the root cause.
+        match catch_unwind(AssertUnwindSafe(|| body(self))) {
+            Ok(Ok(value)) => self.shutdown().map(|()| value),
+            Ok(Err(error)) => {
+                let cause =
+                    error.root_cause().filter(|root| **root != error).map(|root| format!(", after {root}"));
+                let _ = self
+                    .report_error(error.code(), format!("{}{}", error.message(), cause.unwrap_or_default()));
+                Err(error)
+            }
+            Err(panic) => {
+                let text = panic
+                    .downcast_ref::<&str>()
+                    .copied()
+                    .or(panic.downcast_ref::<String>().map(String::as_str));
+                let _ = self
+                    .report_error(Code::Aborted, format!("it panicked: {}", text.unwrap_or("no message")));
+                resume_unwind(panic)
+            }
+        }
+    }
+
+    /// Cancels this agent's blocked calls, and waits until every task has shut down or left.
+    ///
+    /// Whatever it returns, the agent ends `ShutDown` with its threads stopped.
+    pub fn shutdown(&self) -> Result<()> {
+        self.depart(Request::Shutdown)
+    }
+
+    /// Goes at once, which is no failure. Rounds that need this task then fail with `Internal`.
+    ///
+    /// A task that hosts the coordinator still waits for the others.
+    pub fn leave(&self) -> Result<()> {
+        self.depart(Request::Leave)
+    }
+
+    fn depart(&self, request: Request) -> Result<()> {
+        // Held throughout, so that a second caller cannot stop the coordinator under the first.
+        let mut host = self.host.lock();
+        let outcome = self.member.depart(request);
+        if let (Ok(true), Some(host)) = (&outcome, host.take()) {
+            host.wait_for_tasks();
+        }
+        outcome.map(drop)
+    }
+
+    /// Fails this task, and with it the cluster, with this root cause. It is `Ok` even if undelivered.
+    pub fn report_error(&self, code: Code, message: impl AsRef<str>) -> Result<()> {
+        self.member.report(code, message.as_ref())
+    }
+
+    /// Returns from `Error` to `Disconnected` with a new incarnation, ready to join the next generation.
+    pub fn reset(&self) -> Result<()> {
+        self.member.reset()
+    }
+
+    /// Where the agent is in its life.
+    pub fn state(&self) -> AgentState {
+        self.member.state()
+    }
+
+    /// `Err` with the root cause once the cluster has failed. It does no I/O.
+    pub fn check(&self) -> Result<()> {
+        self.member.alarm.failure().map_or(Ok(()), Err)
+    }
+
+    /// A channel that gets each root cause, including one that came before this call.
+    ///
+    /// It disconnects when the agent ends. The agent keeps each channel until then, so make one outside your loop.
+    pub fn errors(&self) -> Receiver<Error> {
+        self.member.alarm.subscribe()
+    }
+
+    /// The store. It works before `connect`, and stops when the agent ends.
+    pub fn store(&self) -> Store {
+        Store::new(self.member.link.clone())
+    }
+
+    /// This task's name.
+    pub fn task(&self) -> &TaskId {
+        &self.member.identity.task
+    }
+
+    /// This task's place in task order. Until the cluster is known, it is the task's index.
+    pub fn rank(&self) -> usize {
+        self.member.rank() as usize
+    }
+
+    /// How many tasks the cluster has, or 0 until that is known from `connect` or the environment.
+    pub fn world_size(&self) -> usize {
+        self.member.with_layout(|layout| layout.size() as usize).unwrap_or(0)
+    }
+
+    /// The generation that this agent last joined, from 1; 0 before its first `connect`.
+    pub fn generation(&self) -> u64 {
+        self.member.place().map_or(0, |place| place.joined.generation)
+    }
+
+    /// The random number that tells this process from its replacement.
+    pub fn incarnation(&self) -> u64 {
+        self.member.link.incarnation()
+    }
+
+    /// This task's place among those on its host: what the launcher says, or else its rank in
+    /// [`host_group`](Self::host_group).
+    pub fn local_rank(&self) -> usize {
+        self.member.identity.local_rank.unwrap_or_else(|| self.host_group().rank())
+    }
+
+    /// An address of this host at which the other tasks can reach it. It is loopback until `connect`.
+    pub fn local_ip(&self) -> IpAddr {
+        self.member.place().map_or(Ipv4Addr::LOCALHOST.into(), |place| match place.session.local_ip {
+            own if own.is_loopback() => place.joined.coordinator_ip.unwrap_or(own),
+            own => own,
+        })
+    }
+
+    /// What the coordinator knows of every task, in task order.
+    pub fn task_states(&self) -> Result<Vec<TaskStatus>> {
+        self.states_of(RankSet::default())
+    }
+
+    /// What the coordinator knows of these tasks, in task order.
+    pub fn task_states_of(&self, tasks: impl IntoIterator<Item = impl IntoTask>) -> Result<Vec<TaskStatus>> {
+        let place = self.member.place().map_or_else(|| self.member.running(), Ok)?;
+        let ranks = super::group::ranks_of(&place.joined.layout, tasks)?;
+        if ranks.is_empty() { Ok(Vec::new()) } else { self.states_of(ranks) }
+    }
+
+    fn states_of(&self, ranks: RankSet) -> Result<Vec<TaskStatus>> {
+        match Call::begin(&self.member.link, Duration::MAX)?.ask(Request::TaskStates { ranks }, &[])?.reply {
+            Reply::Tasks(tasks) => Ok(tasks),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Every task's status, and then a new one whenever a task joins, fails or goes.
+    pub fn watch_tasks(&self) -> Result<Watch<TaskStatus>> {
+        let call = Call::begin(&self.member.link, Duration::MAX)?;
+        Watch::start(call, Request::WatchTasks, |_, status| decode(&status.unwrap_or_default()))
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.member.end("was dropped by a panic");
+        } else if self.shutdown_on_drop {
+            // A failure has been logged and given to the callback, and there is nobody to return it to.
+            let _ = self.shutdown();
+        } else {
+            self.member.end("was dropped without `shutdown`, perhaps by an early return");
+        }
+    }
+}
+
+impl fmt::Debug for Agent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Agent")
+            .field("task", self.task())
+            .field("state", &self.state())
+            .finish_non_exhaustive()
+    }
+}

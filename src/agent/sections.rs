@@ -1,0 +1,73 @@
+//! The open sections of one task, timed by its awake clock.
+
+use std::time::Duration;
+
+use crate::text::clip;
+use crate::wire::OpenSection;
+
+/// How many a heartbeat carries, besides one that has overrun.
+const CARRIED: usize = 15;
+
+struct Entry {
+    id: u64,
+    name: String,
+    opened: Duration,
+    limit: Duration,
+}
+
+impl Entry {
+    fn view(&self, awake: Duration) -> OpenSection {
+        OpenSection { name: self.name.clone(), age: awake.saturating_sub(self.opened), limit: self.limit }
+    }
+}
+
+#[derive(Default)]
+pub struct Sections {
+    open: Vec<Entry>,
+    last_id: u64,
+    /// The first to outlive its limit. It is reported even if it has closed since.
+    overrun: Option<OpenSection>,
+}
+
+/// How long the heartbeat thread may sleep while such a section is open. A pause of the process counts
+/// against the section only until the sleep would have ended.
+pub fn look_interval(limit: Duration) -> Duration {
+    (limit / 4).max(Duration::from_millis(1))
+}
+
+impl Sections {
+    pub fn open(&mut self, name: &str, limit: Duration, awake: Duration) -> u64 {
+        self.last_id += 1;
+        self.open.push(Entry { id: self.last_id, name: clip(name.to_owned(), 256), opened: awake, limit });
+        self.last_id
+    }
+
+    /// Returns whether there is a new overrun to report.
+    pub fn close(&mut self, id: u64, awake: Duration) -> bool {
+        let has_overrun = self.find_overrun(awake);
+        self.open.retain(|entry| entry.id != id);
+        has_overrun
+    }
+
+    /// Returns whether there is a new overrun to report.
+    pub fn find_overrun(&mut self, awake: Duration) -> bool {
+        if self.overrun.is_some() {
+            return false;
+        }
+        let late = self.open.iter().find(|entry| awake.saturating_sub(entry.opened) >= entry.limit);
+        self.overrun = late.map(|entry| entry.view(awake));
+        self.overrun.is_some()
+    }
+
+    pub fn until_next_look(&self, awake: Duration) -> Duration {
+        let until = |entry: &Entry| {
+            entry.opened.saturating_add(entry.limit).saturating_sub(awake).min(look_interval(entry.limit))
+        };
+        self.open.iter().filter(|_| self.overrun.is_none()).map(until).min().unwrap_or(Duration::MAX)
+    }
+
+    pub fn for_beat(&self, awake: Duration) -> Vec<OpenSection> {
+        let innermost = &self.open[self.open.len().saturating_sub(CARRIED)..];
+        self.overrun.iter().cloned().chain(innermost.iter().map(|entry| entry.view(awake))).collect()
+    }
+}

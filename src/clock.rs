@@ -1,0 +1,29 @@
+//! A clock that stands still while its own process is paused.
+
+use std::time::Duration;
+
+/// The thread that watches for silence promises when it will next run. Time beyond the promise is a
+/// pause of this process, and does not count. Every thread sees the clock stopped until that one runs.
+#[derive(Debug, Default)]
+pub struct AwakeClock {
+    promised: Duration,
+    paused: Duration,
+}
+
+impl AwakeClock {
+    /// The time spent awake, given the real time since the start.
+    pub fn read(&self, now: Duration) -> Duration {
+        now.min(self.promised).saturating_sub(self.paused)
+    }
+
+    /// The watching thread is running, and will run again within `sleep`.
+    pub fn promise(&mut self, now: Duration, sleep: Duration) {
+        self.paused += now.saturating_sub(self.promised);
+        self.promised = now.saturating_add(sleep);
+    }
+
+    /// The real time by which the watching thread runs next.
+    pub fn promised(&self) -> Duration {
+        self.promised
+    }
+}

@@ -1,0 +1,63 @@
+//! The places where one process holds both ends.
+
+use std::any::Any;
+use std::net::SocketAddr;
+
+use crate::address::{Address, dialable};
+use crate::agent::{AgentBuilder, Host, HostPlan, Reach, Store};
+use crate::error::{Error, Result};
+use crate::server::{Coordinator, CoordinatorBuilder};
+
+pub struct Hosting {
+    pub coordinator: CoordinatorBuilder,
+    pub bind: Address,
+}
+
+impl HostPlan for Hosting {
+    fn start(self: Box<Self>, reach: &Reach) -> Result<(Box<dyn Host>, SocketAddr)> {
+        let mut builder = self.coordinator.run_id(&reach.run_id);
+        builder.token = reach.token.clone();
+        let coordinator = builder.bind(&self.bind).map_err(|error| {
+            let advice = "COORDINATOR_ADDRESS with COORDINATOR_EMBED=1 chooses its address";
+            Error::new(
+                error.code(),
+                format!("the leader cannot host the coordinator ({advice}): {}", error.message()),
+            )
+        })?;
+        let address = coordinator.address();
+        log::info!("hosting the coordinator at {address}");
+        Ok((Box::new(coordinator), dialable(address)))
+    }
+}
+
+impl Host for Coordinator {
+    fn wait_for_tasks(&self) {
+        // A failure after the host has left is the other tasks' to report.
+        let _ = self.wait();
+    }
+}
+
+impl AgentBuilder {
+    /// Changes the coordinator's settings, if the environment makes this task its host. Otherwise it does nothing.
+    ///
+    /// The coordinator takes its token and run id from this builder.
+    pub fn hosted_coordinator(
+        mut self,
+        configure: impl FnOnce(CoordinatorBuilder) -> CoordinatorBuilder,
+    ) -> Self {
+        if let Some(hosting) =
+            self.host_plan.as_deref_mut().and_then(|plan| (plan as &mut dyn Any).downcast_mut::<Hosting>())
+        {
+            hosting.coordinator = configure(std::mem::take(&mut hosting.coordinator));
+        }
+        self
+    }
+}
+
+impl Coordinator {
+    /// The store, for the program that runs the coordinator. It is a client like any other, and no task.
+    pub fn store(&self) -> Store {
+        let (token, run_id) = self.access();
+        Store::of_own_coordinator(dialable(self.address()), token, run_id)
+    }
+}

@@ -1,0 +1,91 @@
+//! Reading variables, with errors that name them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use crate::address::Address;
+use crate::error::{Result, error};
+use crate::text::{parse_duration, quoted, tidy};
+use crate::token::{Token, read_line_file};
+
+/// A copy of the environment. Values are trimmed, and an empty one counts as unset.
+pub struct Vars(BTreeMap<String, String>);
+
+impl Vars {
+    pub fn new(pairs: impl Iterator<Item = (String, String)>) -> Vars {
+        Vars(
+            pairs
+                .map(|(name, value)| (name, tidy(&value).to_owned()))
+                .filter(|(_, value)| !value.is_empty())
+                .collect(),
+        )
+    }
+
+    pub fn of_this_process() -> Vars {
+        Vars::new(
+            std::env::vars_os()
+                .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into())),
+        )
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    /// The first of these that is set.
+    pub fn any_of(&self, names: &[&'static str]) -> Option<&'static str> {
+        names.iter().copied().find(|name| self.0.contains_key(*name))
+    }
+
+    pub fn parsed<T>(&self, name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+        self.get(name)
+            .map(parse)
+            .transpose()
+            .map_err(|error| error!(InvalidArgument, "{name}: {}", error.message()))
+    }
+
+    pub fn number(&self, name: &str) -> Result<Option<usize>> {
+        self.parsed(name, |text| {
+            text.parse().map_err(|_| error!(InvalidArgument, "{} is not a whole number", quoted(text)))
+        })
+    }
+
+    /// A number that must be set because `because` is.
+    pub fn required_number(&self, name: &str, because: &str) -> Result<usize> {
+        self.number(name)?.ok_or_else(|| error!(InvalidArgument, "{because} is set, but {name} is not"))
+    }
+
+    pub fn duration(&self, name: &str) -> Result<Option<Duration>> {
+        self.parsed(name, parse_duration)
+    }
+
+    pub fn flag(&self, name: &str) -> Result<Option<bool>> {
+        self.parsed(name, |text| match text.to_lowercase().as_str() {
+            "1" | "true" | "yes" | "on" => Ok(true),
+            "0" | "false" | "no" | "off" => Ok(false),
+            _ => Err(error!(InvalidArgument, "{} is neither 1 nor 0", quoted(text))),
+        })
+    }
+
+    pub fn list(&self, name: &str) -> Vec<&str> {
+        self.get(name).unwrap_or_default().split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
+    }
+
+    pub fn address(&self) -> Result<Option<Address>> {
+        self.parsed("COORDINATOR_ADDRESS", Address::parse)
+    }
+
+    pub fn token(&self) -> Result<Option<Token>> {
+        let from_file = self.parsed("COORDINATOR_TOKEN_FILE", |path| {
+            Token::new(&read_line_file(Path::new(path), "token")?)
+        })?;
+        match (self.parsed("COORDINATOR_TOKEN", Token::new)?, from_file) {
+            (Some(one), Some(other)) if one != other => Err(error!(
+                InvalidArgument,
+                "COORDINATOR_TOKEN and COORDINATOR_TOKEN_FILE give different tokens; unset one"
+            )),
+            (one, other) => Ok(one.or(other)),
+        }
+    }
+}

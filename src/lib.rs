@@ -1,0 +1,85 @@
+//! The control plane of a multi-process job. Tasks find each other, exchange keys and device lists, meet at
+//! barriers, and learn at once, with the root cause, when one of them dies. Every call blocks, and every
+//! call ends; there is no async runtime.
+//!
+//! ```
+//! use std::time::Duration;
+//! use coordination_service::{Agent, Result};
+//!
+//! fn main() -> Result<()> {
+//!     let timeout = Duration::from_secs(60);
+//!     // Alone, under `coordinator run`, or under Slurm, MPI, torchrun or Kubernetes.
+//!     Agent::connect_from_env()?.run(|agent| {
+//!         agent.store().set(format!("ready/{}", agent.rank()), "yes")?;
+//!         agent.world().barrier("loaded", timeout)?;
+//!         assert_eq!(agent.store().list("ready")?.len(), agent.world_size());
+//!         Ok(())
+//!     })
+//! }
+//! ```
+//!
+//! # Where to look
+//!
+//! | To | Use |
+//! |---|---|
+//! | be a task | [`Agent`] |
+//! | share keys, counters and queues | [`Store`], [`Watch`] |
+//! | meet, broadcast, gather and reduce | [`Group`] |
+//! | wait in the background, or cancel a wait | [`Pending`] |
+//! | learn why the job failed | [`Error::root_cause`], [`Agent::check`], [`Agent::errors`] |
+//! | survive lost tasks, hangs and eviction | [`Agent::live_group`], [`Agent::section`], [`Agent::reached_sync_point`] |
+//! | run the coordinator inside a program | [`Coordinator`] |
+//! | test such a program | [`testing::run`] |
+//! | port code from XLA | [`runtime`] |
+//!
+//! # What holds everywhere
+//!
+//! - A cut connection is resumed unseen, and each request is applied once.
+//! - The first failure is the root cause, and every task gets the same one.
+//! - Timeouts are [`Duration`](std::time::Duration)s, and `Duration::MAX` means no limit.
+//! - The library logs through `log`. It never exits the process, and installs no signal handler.
+//!
+//! # Features
+//!
+//! `cli` builds the `coordinator` binary, and `tf-config` reads `TF_CONFIG`. Both are on by default.
+
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod address;
+mod agent;
+mod budget;
+mod clock;
+mod error;
+mod key;
+mod launch;
+mod layout;
+mod limits;
+mod net;
+mod ranks;
+mod server;
+mod state;
+mod status;
+mod sync_point;
+mod task;
+mod text;
+mod token;
+mod topology;
+mod wire;
+
+#[doc(hidden)]
+pub mod internal;
+pub mod runtime;
+pub mod testing;
+
+pub use agent::{
+    Agent, AgentBuilder, AgentState, Gathered, Group, Number, Pending, Section, Store, StoreBuilder, Watch,
+    WatchEvent,
+};
+pub use crossbeam_channel;
+pub use error::{Code, Error, Result};
+pub use limits::Limits;
+pub use server::{Coordinator, CoordinatorBuilder};
+pub use task::{IntoTask, TaskId, TaskState, TaskStatus};
+pub use topology::{Device, GlobalDevice, Topology};
+pub use wire::Reduction;

@@ -1,0 +1,136 @@
+//! A node's end: an agent, with its errors given XLA's codes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::agent::{Agent, AgentBuilder, AgentState};
+use crate::error::{Code, Error, Reason, Result, error};
+use crate::task::IntoTask;
+use crate::topology::{Device, Topology};
+
+/// One node's connection to a [`Service`](super::Service).
+#[derive(Debug)]
+pub struct Client {
+    agent: Agent,
+}
+
+/// The options of a [`Client`].
+#[derive(Debug)]
+#[must_use]
+pub struct ClientBuilder {
+    agent: AgentBuilder,
+}
+
+impl ClientBuilder {
+    /// How long `connect` may take in all. 5 min by default.
+    pub fn init_timeout(self, timeout: Duration) -> Self {
+        Self { agent: self.agent.connect_timeout(timeout) }
+    }
+
+    /// Bounds `key_value_set`, the one call that does not wait. By default only the heartbeat timeout does.
+    pub fn rpc_timeout(self, timeout: Duration) -> Self {
+        Self { agent: self.agent.request_timeout(timeout) }
+    }
+
+    /// Whether dropping the client is a `shutdown`, as it is by default, or a failure.
+    pub fn shutdown_on_destruction(self, shutdown: bool) -> Self {
+        Self { agent: self.agent.shutdown_on_drop(shutdown) }
+    }
+
+    /// Runs once on a failure, on a thread of its own. The flag says whether the service sent the failure.
+    pub fn missed_heartbeat_callback(
+        mut self,
+        callback: impl Fn(&Error, bool) + Send + Sync + 'static,
+    ) -> Self {
+        self.agent.callback = Some(Arc::new(callback));
+        self
+    }
+
+    /// See [`AgentBuilder::run_id`].
+    pub fn run_id(self, run_id: impl AsRef<str>) -> Self {
+        Self { agent: self.agent.run_id(run_id) }
+    }
+
+    /// See [`AgentBuilder::token`].
+    pub fn token(self, token: impl AsRef<str>) -> Self {
+        Self { agent: self.agent.token(token) }
+    }
+
+    /// Makes a client that is not yet connected.
+    pub fn build(self) -> Result<Client> {
+        Ok(Client { agent: self.agent.build()? })
+    }
+}
+
+impl Client {
+    /// Starts to describe the client of `node_id`.
+    pub fn builder(address: impl ToString, node_id: impl IntoTask) -> ClientBuilder {
+        ClientBuilder { agent: Agent::builder(address, node_id).shutdown_on_drop(true) }
+    }
+
+    /// Waits until the service is up and every node has connected.
+    pub fn connect(&self) -> Result<()> {
+        self.agent.connect().map_err(translate)
+    }
+
+    /// Waits for every node's devices, for as long as the service allows.
+    pub fn enumerate_devices(&self, devices: impl IntoIterator<Item = Device>) -> Result<Topology> {
+        self.when_connected(|agent| agent.enumerate_devices(devices, Duration::MAX))
+    }
+
+    /// Writes a key, present or not.
+    pub fn key_value_set(&self, key: impl AsRef<str>, value: impl AsRef<[u8]>) -> Result<()> {
+        self.when_connected(|agent| agent.store().set(key, value))
+    }
+
+    /// Waits until the key is present, and returns its value.
+    pub fn blocking_key_value_get(&self, key: impl AsRef<str>, timeout: Duration) -> Result<Vec<u8>> {
+        self.when_connected(|agent| agent.store().get(key, timeout))
+    }
+
+    /// Waits until every node has reached the barrier `id`, which can be used once.
+    pub fn wait_at_barrier(&self, id: impl AsRef<str>, timeout: Duration) -> Result<()> {
+        self.when_connected(|agent| agent.wait_at_barrier(id, timeout))
+    }
+
+    /// Waits until every node has called this.
+    pub fn shutdown(&self) -> Result<()> {
+        if matches!(self.agent.state(), AgentState::Disconnected | AgentState::ShutDown) {
+            return Err(self.not_connected());
+        }
+        self.agent.shutdown().map_err(|error| match error.root_cause() {
+            Some(root) if root.origin().is_none() && root.code() == Code::Unavailable => {
+                error!(DeadlineExceeded, "the shutdown cannot complete, because the service is gone")
+                    .caused_by(root)
+            }
+            _ => translate(error),
+        })
+    }
+
+    fn not_connected(&self) -> Error {
+        error!(FailedPrecondition, "node {} is not connected", self.agent.task().index())
+    }
+
+    fn when_connected<T>(&self, call: impl FnOnce(&Agent) -> Result<T>) -> Result<T> {
+        match (self.agent.state(), self.agent.check()) {
+            (AgentState::Disconnected | AgentState::ShutDown, _) => Err(self.not_connected()),
+            (_, Err(cause)) => Err(translate(error!(Internal, "the job has failed").caused_by(&cause))),
+            _ => call(&self.agent).map_err(translate),
+        }
+    }
+}
+
+fn translate(error: Error) -> Error {
+    let code = match error.root_cause() {
+        Some(root) if root.reason() == Reason::Restarted => Code::FailedPrecondition,
+        Some(root) if *root == error => error.code(),
+        Some(root) if root.origin().is_some() => Code::Aborted,
+        Some(root) => root.code(),
+        None if error.reason() == Reason::UnknownTask => Code::FailedPrecondition,
+        None if error.reason() == Reason::Late && error.code() == Code::DeadlineExceeded => {
+            Code::FailedPrecondition
+        }
+        None => error.code(),
+    };
+    error.with_code(code)
+}

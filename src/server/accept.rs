@@ -1,0 +1,209 @@
+//! The accept loop: a thread for each connection, and a bound on what the unidentified can hold.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::ErrorKind;
+use std::net::{Shutdown, TcpListener};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender, unbounded};
+use parking_lot::Mutex;
+use socket2::SockRef;
+
+use super::connection::Connection;
+use super::throttle::Throttle;
+use crate::error::Result;
+use crate::net::{SMALL_STACK, deadline_after, readable_by, spawn};
+
+/// How long a newcomer is safe from being pushed out, and the pause when something has run out.
+const RESPITE: Duration = Duration::from_millis(50);
+const REAP_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy)]
+pub struct Door {
+    pub connections: usize,
+    pub unidentified: usize,
+}
+
+struct Shared {
+    listener: TcpListener,
+    closed: AtomicBool,
+    /// By serial number, so the oldest is first.
+    unidentified: Mutex<BTreeMap<u64, (Arc<Connection>, Instant)>>,
+    /// Holds at most one number for each thread.
+    finished: Sender<u64>,
+}
+
+/// A connection on its own thread.
+pub struct Visitor {
+    pub connection: Arc<Connection>,
+    serial: u64,
+    shared: Arc<Shared>,
+}
+
+impl Visitor {
+    /// Makes it safe from being pushed out. Returns false if that has already happened.
+    pub fn identify(&self) -> bool {
+        self.shared.unidentified.lock().remove(&self.serial).is_some()
+    }
+}
+
+impl Drop for Visitor {
+    fn drop(&mut self) {
+        self.identify();
+        let _ = self.shared.finished.send(self.serial);
+    }
+}
+
+pub struct Acceptor {
+    shared: Arc<Shared>,
+    thread: JoinHandle<Threads>,
+}
+
+struct Threads {
+    running: HashMap<u64, JoinHandle<()>>,
+    finished: Receiver<u64>,
+}
+
+impl Threads {
+    /// Joins those that have ended, waiting until `deadline` for the first. Returns whether any had.
+    fn reap(&mut self, deadline: Option<Instant>) -> bool {
+        let first = deadline.and_then(|deadline| self.finished.recv_deadline(deadline).ok());
+        let ended = first.into_iter().chain(self.finished.try_iter());
+        ended.map(|serial| self.running.remove(&serial).map(JoinHandle::join)).count() > 0
+    }
+}
+
+impl Acceptor {
+    /// `busy` is sent to a connection that there is no room for.
+    pub fn start(
+        listener: TcpListener,
+        door: Door,
+        busy: Vec<u8>,
+        serve: impl Fn(Visitor) + Clone + Send + 'static,
+    ) -> Result<Acceptor> {
+        listener.set_nonblocking(true)?;
+        let (sender, finished) = unbounded();
+        let shared = Arc::new(Shared {
+            listener,
+            closed: false.into(),
+            unidentified: Mutex::default(),
+            finished: sender,
+        });
+        let threads = Threads { running: HashMap::new(), finished };
+        let accepting = Loop { shared: shared.clone(), door, busy, threads, log: Throttle::default() };
+        Ok(Acceptor {
+            shared,
+            thread: spawn("coord-accept", Some(SMALL_STACK), move || accepting.run(serve))?,
+        })
+    }
+
+    pub fn close(&self) {
+        self.shared.closed.store(true, SeqCst);
+        let _ = SockRef::from(&self.shared.listener).shutdown(Shutdown::Both);
+    }
+
+    /// Joins every thread. `force` must end those that are still running at the deadline.
+    pub fn join(self, deadline: Instant, force: impl FnOnce()) {
+        let Ok(mut threads) = self.thread.join() else { return };
+        let unidentified = std::mem::take(&mut *self.shared.unidentified.lock());
+        unidentified.into_values().for_each(|(connection, _)| connection.cut());
+        while !threads.running.is_empty() && threads.reap(Some(deadline)) {}
+        force();
+        threads.running.into_values().for_each(|thread| drop(thread.join()));
+    }
+}
+
+struct Loop {
+    shared: Arc<Shared>,
+    door: Door,
+    busy: Vec<u8>,
+    threads: Threads,
+    log: Throttle,
+}
+
+impl Loop {
+    fn run(mut self, serve: impl Fn(Visitor) + Clone + Send + 'static) -> Threads {
+        for serial in 0.. {
+            if self.shared.closed.load(SeqCst) {
+                break;
+            }
+            self.threads.reap(None);
+            match self.shared.listener.accept() {
+                Ok((stream, peer)) => {
+                    self.admit(serial, Arc::new(Connection::new(stream, peer)), serve.clone())
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    let _ = readable_by(&self.shared.listener, deadline_after(REAP_INTERVAL));
+                }
+                Err(error)
+                    if error.kind() == ErrorKind::ConnectionAborted || self.shared.closed.load(SeqCst) => {}
+                Err(error) => self.ran_out(format_args!("cannot accept a connection: {error}")),
+            }
+        }
+        self.threads
+    }
+
+    fn admit(&mut self, serial: u64, connection: Arc<Connection>, serve: impl Fn(Visitor) + Send + 'static) {
+        if !self.make_room() {
+            return self.turn_away(&connection);
+        }
+        // Only Linux does not pass the listener's mode on.
+        if cfg!(not(target_os = "linux")) && connection.stream.set_nonblocking(false).is_err() {
+            return;
+        }
+        self.shared.unidentified.lock().insert(serial, (connection.clone(), Instant::now()));
+        let visitor = Visitor { connection: connection.clone(), serial, shared: self.shared.clone() };
+        match spawn("coord-conn", Some(SMALL_STACK), move || serve(visitor)) {
+            Ok(thread) => _ = self.threads.running.insert(serial, thread),
+            Err(error) => {
+                self.turn_away(&connection);
+                self.ran_out(format_args!("{}", error.message()));
+            }
+        }
+    }
+
+    fn make_room(&mut self) -> bool {
+        while !self.shared.closed.load(SeqCst) {
+            let unidentified = self.shared.unidentified.lock().len();
+            if self.threads.running.len() < self.door.connections && unidentified < self.door.unidentified {
+                return true;
+            }
+            let patience = self.push_out_oldest();
+            if !self.threads.reap(Some(patience)) && unidentified == 0 {
+                break;
+            }
+        }
+        false
+    }
+
+    /// Ends the oldest unidentified connection if its respite is over. Returns when to look again.
+    fn push_out_oldest(&self) -> Instant {
+        let mut unidentified = self.shared.unidentified.lock();
+        match unidentified.first_entry() {
+            Some(oldest) if oldest.get().1.elapsed() < RESPITE => return oldest.get().1 + RESPITE,
+            Some(oldest) => {
+                let (connection, _) = oldest.remove();
+                drop(unidentified);
+                self.turn_away(&connection);
+            }
+            None => {}
+        }
+        deadline_after(RESPITE)
+    }
+
+    fn turn_away(&self, connection: &Connection) {
+        self.log.warn(format_args!("closed the connection from {} to make room", connection.peer));
+        connection.post(&self.busy);
+        connection.cut();
+    }
+
+    /// Descriptors or threads have run out. Strangers give theirs up, and the loop does not spin.
+    fn ran_out(&mut self, line: std::fmt::Arguments<'_>) {
+        self.log.warn(line);
+        let patience = self.push_out_oldest();
+        self.threads.reap(Some(patience));
+    }
+}

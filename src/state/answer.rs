@@ -1,0 +1,108 @@
+//! A call's outcome, encoded once and shared by all who get it.
+
+use std::sync::{Arc, OnceLock};
+
+use crate::budget::{Blob, Budget, Charge};
+use crate::error::{Error, Result, error};
+use crate::limits::FRAME_BYTES;
+use crate::text::show_size;
+use crate::wire::{Change, Reply, frame_head};
+
+/// A key and its new value, or no value if it was deleted.
+pub type Update = (Arc<str>, Option<Blob>);
+
+#[derive(Clone, Debug)]
+pub struct Answer(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    reply: Reply,
+    payload: Vec<Blob>,
+    /// Filled by the first thread that sends it, outside the state lock.
+    head: OnceLock<Vec<u8>>,
+    /// Pays for the fields of a long listing.
+    listing: Option<Charge>,
+}
+
+impl Answer {
+    pub fn new(reply: Reply, payload: Vec<Blob>) -> Answer {
+        Answer(Arc::new(Shared { reply, payload, head: OnceLock::new(), listing: None }))
+    }
+
+    pub fn done() -> Answer {
+        Reply::Done.into()
+    }
+
+    pub fn value(value: Blob) -> Answer {
+        Answer::new(Reply::Done, vec![value])
+    }
+
+    pub fn number(number: impl TryInto<i64>) -> Answer {
+        Reply::Number(number.try_into().unwrap_or(i64::MAX)).into()
+    }
+
+    pub fn parts(parts: Vec<Blob>) -> Result<Answer> {
+        check_length(parts.iter().map(|part| 4 + part.len()).sum())?;
+        Ok(Answer::new(Reply::Parts { lengths: parts.iter().map(|part| part.len() as u32).collect() }, parts))
+    }
+
+    pub fn changes(updates: Vec<Update>, budget: &Arc<Budget>) -> Result<Answer> {
+        let fields: usize = updates.iter().map(|(key, _)| key.len() + 48).sum();
+        check_length(fields + updates.iter().flat_map(|(_, value)| value).map(|v| v.len()).sum::<usize>())?;
+        let listing = Some(budget.overdraw(fields)?);
+        let mut payload = Vec::new();
+        let change = |(key, value): Update| {
+            let length = value.as_ref().map(|value| value.len() as u32);
+            payload.extend(value);
+            Change { key, length }
+        };
+        let reply = Reply::Changes(updates.into_iter().map(change).collect());
+        Ok(Answer(Arc::new(Shared { reply, payload, head: OnceLock::new(), listing })))
+    }
+
+    pub fn reply(&self) -> &Reply {
+        &self.0.reply
+    }
+
+    pub fn payload(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.payload.iter().map(|part| &**part)
+    }
+
+    /// Whether keeping this holds memory that its client should release.
+    pub fn is_bulky(&self) -> bool {
+        self.0.listing.is_some() || self.payload().map(<[u8]>::len).sum::<usize>() > 4096
+    }
+
+    pub fn head(&self) -> &[u8] {
+        self.0.head.get_or_init(|| frame_head(self.reply(), self.payload().map(<[u8]>::len).sum()))
+    }
+}
+
+fn check_length(bytes: usize) -> Result<()> {
+    if bytes + 64 <= FRAME_BYTES {
+        return Ok(());
+    }
+    let (size, limit) = (show_size(bytes as u64), show_size(FRAME_BYTES as u64));
+    Err(error!(
+        ResourceExhausted,
+        "the reply would be {size}, past the frame limit of {limit}; ask for less at once"
+    ))
+}
+
+impl From<Reply> for Answer {
+    fn from(reply: Reply) -> Answer {
+        Answer::new(reply, Vec::new())
+    }
+}
+
+impl From<Error> for Answer {
+    fn from(error: Error) -> Answer {
+        Reply::Failed(error).into()
+    }
+}
+
+impl From<Result<Answer>> for Answer {
+    fn from(outcome: Result<Answer>) -> Answer {
+        outcome.unwrap_or_else(Answer::from)
+    }
+}

@@ -1,0 +1,399 @@
+//! Rounds: the one mechanism behind barriers, collectives, the device exchange and the live group.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::answer::Answer;
+use super::combine::{Contribution, check_contribution, combine, disagreement};
+use super::dispatch::Outcome;
+use super::seats::Standing;
+use super::slots::Wait;
+use super::{CallId, ClientId, State, Time, Timer};
+use crate::budget::{Charge, Payload};
+use crate::error::{Error, Reason, Result, error};
+use crate::limits::check_name;
+use crate::ranks::RankSet;
+use crate::text::{quoted, show_duration};
+use crate::topology::Topology;
+use crate::wire::{Operation, Reply, Scope, decode_topology, split_payload};
+
+/// What a series of rounds is known by. A one-shot barrier is known by its name alone.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SeriesName {
+    pub scope: Scope,
+    pub name: String,
+    pub members: RankSet,
+}
+
+pub type RoundKey = Arc<SeriesName>;
+
+/// The scope of the call that forms a live group. Real rosters count from 1.
+pub const ROLL_CALL: Scope = Scope::Live { roster: 0 };
+
+/// A task's request to take part in a round.
+pub struct Arrival {
+    pub scope: Scope,
+    pub name: String,
+    pub members: RankSet,
+    pub operation: Operation,
+    pub timeout: Duration,
+}
+
+pub struct Round {
+    pub members: RankSet,
+    pub since: Time,
+    deadline: Option<Time>,
+    pub arrivals: BTreeMap<u32, Contribution>,
+}
+
+/// What outlives a round. A reusable series whose members are in step has none, and takes no memory.
+struct History {
+    /// `None` for a one-shot barrier that passed.
+    failure: Option<Error>,
+    members: RankSet,
+    /// For each member that missed failed rounds, how many it has yet to arrive for.
+    behind: BTreeMap<u32, u64>,
+    _charge: Option<Charge>,
+}
+
+#[derive(Default)]
+pub struct Rounds {
+    pub open: BTreeMap<RoundKey, Round>,
+    past: BTreeMap<RoundKey, History>,
+    devices: Option<Answer>,
+}
+
+impl Rounds {
+    /// A replacement owes nothing for the rounds that its predecessor missed.
+    pub fn forgive(&mut self, rank: u32) {
+        self.past.retain(|key, history| {
+            history.behind.remove(&rank);
+            key.scope == Scope::OneShot || !history.behind.is_empty()
+        });
+    }
+
+    pub fn forget_history(&mut self, scope: Scope) {
+        self.past.retain(|key, _| key.scope != scope);
+    }
+
+    pub fn open_keys(&self, chosen: impl Fn(&SeriesName, &Round) -> bool) -> Vec<RoundKey> {
+        self.open.iter().filter(|(key, round)| chosen(key, round)).map(|(key, _)| key.clone()).collect()
+    }
+
+    /// The outcome of a round that was over before this task arrived for it.
+    fn late_outcome(&mut self, key: &RoundKey, rank: u32, members: &RankSet) -> Option<Result<Answer>> {
+        if let Some(answer) = self.devices.as_ref().filter(|_| key.scope == Scope::Devices) {
+            return Some(Ok(answer.clone()));
+        }
+        let history = self.past.get_mut(key)?;
+        let failure = history.failure.clone().map(|error| Err(error.with_reason(Reason::Late)));
+        if key.scope == Scope::OneShot {
+            return failure.or(Some(match history.members == *members && members.contains(rank) {
+                true => Ok(Answer::done()),
+                false => Err(error!(
+                    InvalidArgument,
+                    "the barrier {} has passed among other tasks",
+                    quoted(&key.name)
+                )),
+            }));
+        }
+        let owed = history.behind.get_mut(&rank)?;
+        *owed -= 1;
+        if *owed == 0 {
+            history.behind.remove(&rank);
+        }
+        if history.behind.is_empty() {
+            self.past.remove(key);
+        }
+        failure
+    }
+}
+
+impl SeriesName {
+    /// `the barrier "loaded"`, for messages.
+    pub fn title(&self, operation: Option<&Operation>) -> String {
+        match self.scope {
+            Scope::Devices => "the device exchange".to_owned(),
+            ROLL_CALL => "the live group".to_owned(),
+            _ => format!("the {} {}", operation.map_or("barrier", super::combine::kind), quoted(&self.name)),
+        }
+    }
+}
+
+impl Round {
+    pub fn operation(&self) -> Option<&Operation> {
+        self.arrivals.values().next().map(|first| &first.operation)
+    }
+}
+
+impl State {
+    pub(super) fn arrive(&mut self, call: CallId, arrival: Arrival, payload: Result<Payload>) -> Outcome {
+        let rank = self.active_member(call.client)?;
+        let Arrival { scope, name, members, operation, mut timeout } = arrival;
+        let mut members = if members.is_empty() { self.rules.layout.everyone() } else { members };
+        let name = match scope {
+            Scope::Devices => {
+                timeout = self.rules.devices_timeout.unwrap_or(timeout);
+                members = self.rules.layout.everyone();
+                String::new()
+            }
+            Scope::Live { roster } => {
+                members = self.rosters.members(roster)?;
+                self.round_name(name)?
+            }
+            _ => self.round_name(name)?,
+        };
+        let known_by = if scope == Scope::OneShot { RankSet::default() } else { members.clone() };
+        let key = Arc::new(SeriesName { scope, name, members: known_by });
+        let task = || self.rules.layout.task(rank);
+        let mut admitted = self.rules.layout.check(&members).and_then(|()| match members.contains(rank) {
+            true => Ok(()),
+            false => Err(error!(InvalidArgument, "{} is not among the tasks that it listed", task())),
+        });
+        if scope != Scope::OneShot {
+            // An outsider has no turn to take, so it spoils nothing.
+            admitted.clone()?;
+        }
+        let open = self.rounds.open.get(&key);
+        if open.is_some_and(|round| round.arrivals.contains_key(&rank)) {
+            return Err(error!(
+                FailedPrecondition,
+                "{} is already waiting at {}",
+                task(),
+                key.title(Some(&operation))
+            ));
+        }
+        if let Some(round) = open.filter(|round| round.members != members && admitted.is_ok()) {
+            let names = |ranks: &RankSet| self.rules.layout.names(ranks.iter());
+            let (ours, theirs) = (names(&members), names(&round.members));
+            admitted = Err(error!(
+                InvalidArgument,
+                "{} listed the tasks {ours}, but others listed {theirs}",
+                task()
+            ));
+        }
+        let asked = operation.clone();
+        let contribution = match &asked {
+            Operation::Spoil { code, message } => Err(Error::new(*code, format!("{}: {message}", task()))),
+            _ => admitted
+                .and(payload)
+                .and_then(|payload| check_contribution(scope, &members, rank, call, operation, payload)),
+        };
+        let contribution = contribution.and_then(|contribution| {
+            let other = open.and_then(|round| round.arrivals.first_key_value());
+            other
+                .and_then(|other| disagreement(&self.rules.layout, other, (&rank, &contribution)))
+                .map_or(Ok(contribution), Err)
+        });
+        if let Some(outcome) = self.rounds.late_outcome(&key, rank, &members) {
+            return outcome.map(Some);
+        }
+        match contribution {
+            Ok(contribution) => self.enter_round(key, members, rank, contribution, timeout),
+            Err(fault) => {
+                let open = self.rounds.open.get(&key);
+                let title = key.title(open.and_then(Round::operation).or(Some(&asked)));
+                let error = Error::new(fault.code(), format!("{title} failed: {}", fault.message()));
+                if open.is_some() || scope != Scope::OneShot {
+                    self.fail_round(&key, members, Some(rank), &error);
+                }
+                Err(error)
+            }
+        }
+    }
+
+    fn round_name(&self, name: String) -> Result<String> {
+        check_name(&name, self.rules.limits.key_bytes)?;
+        if name.is_empty() {
+            Err(error!(InvalidArgument, "the name of a barrier or collective is empty"))
+        } else {
+            Ok(name)
+        }
+    }
+
+    pub(super) fn enter_round(
+        &mut self,
+        key: RoundKey,
+        members: RankSet,
+        rank: u32,
+        contribution: Contribution,
+        timeout: Duration,
+    ) -> Outcome {
+        if !self.rounds.open.contains_key(&key) {
+            // The history that this round may leave must fit too.
+            self.budget.overdraw(history_cost(&key, &members))?;
+            let may_have_left = self.seats.done > 0 && key.scope != ROLL_CALL;
+            let has_left = |rank: &u32| self.seats[*rank].standing == Standing::Left;
+            if let Some(gone) = may_have_left.then(|| members.iter().find(has_left)).flatten() {
+                let error = self.needs_one_who_left(key.title(Some(&contribution.operation)), gone);
+                self.fail_round(&key, members, Some(rank), &error);
+                return Err(error);
+            }
+            let deadline = self.set_timer(timeout, Timer::Round(key.clone()));
+            self.rounds
+                .open
+                .insert(key.clone(), Round { members, since: self.now, deadline, arrivals: BTreeMap::new() });
+        }
+        self.park(contribution.call, Wait::Round { key: key.clone(), rank }, Duration::MAX);
+        let Some(round) = self.rounds.open.get_mut(&key) else { return Ok(None) };
+        round.arrivals.insert(rank, contribution);
+        if key.scope != ROLL_CALL && round.arrivals.len() == round.members.len() {
+            self.complete_round(&key);
+        }
+        Ok(None)
+    }
+
+    pub(super) fn close_round(&mut self, key: &RoundKey) -> Option<Round> {
+        let round = self.rounds.open.remove(key)?;
+        self.clear_timer(round.deadline, Timer::Round(key.clone()));
+        Some(round)
+    }
+
+    fn complete_round(&mut self, key: &RoundKey) {
+        let Some(round) = self.close_round(key) else { return };
+        let answers = combine(&round.arrivals, &self.budget);
+        self.counters.rounds_passed += u64::from(answers.is_ok());
+        self.counters.rounds_failed += u64::from(answers.is_err());
+        match (key.scope, &answers) {
+            (Scope::OneShot, _) => _ = self.remember(key, round.members, answers.as_ref().err().cloned()),
+            (Scope::Devices, Ok(answers)) => self.rounds.devices = Some(answers.for_place(0)),
+            _ => {}
+        }
+        let answers = answers.unwrap_or_else(|error| Answer::from(error).into());
+        for (place, contribution) in round.arrivals.values().enumerate() {
+            self.resolve(contribution.call, answers.for_place(place));
+        }
+    }
+
+    fn remember(&mut self, key: &RoundKey, members: RankSet, failure: Option<Error>) -> &mut History {
+        let cost = history_cost(key, &members) + failure.as_ref().map_or(0, |error| error.message().len());
+        let fresh = || History {
+            failure: None,
+            members,
+            behind: BTreeMap::new(),
+            _charge: self.budget.overdraw(cost).ok(),
+        };
+        let history = self.rounds.past.entry(key.clone()).or_insert_with(fresh);
+        history.failure = failure;
+        history
+    }
+
+    /// Gives `error` to the round's waiters now, and to its other members when they come.
+    /// `caller` is a member that has arrived with this very request.
+    pub(super) fn fail_round(
+        &mut self,
+        key: &RoundKey,
+        members: RankSet,
+        caller: Option<u32>,
+        error: &Error,
+    ) {
+        self.counters.rounds_failed += 1;
+        let arrivals = self.close_round(key).map(|round| round.arrivals).unwrap_or_default();
+        if key.scope == Scope::OneShot {
+            self.remember(key, members, Some(error.clone()));
+        } else if key.scope != ROLL_CALL {
+            let is_due = |rank: &u32| {
+                !arrivals.contains_key(rank)
+                    && Some(*rank) != caller
+                    && self.seats[*rank].standing != Standing::Left
+            };
+            let due: Vec<u32> = members.iter().filter(is_due).collect();
+            if !due.is_empty() {
+                let history = self.remember(key, members, Some(error.clone()));
+                due.into_iter().for_each(|rank| *history.behind.entry(rank).or_default() += 1);
+            }
+        }
+        let answer = Answer::from(error.clone());
+        arrivals.values().for_each(|contribution| self.resolve(contribution.call, answer.clone()));
+    }
+
+    /// A call that stops waiting has not arrived, and may come again.
+    pub(super) fn withdraw_arrival(&mut self, key: &RoundKey, rank: u32) {
+        if let Some(round) = self.rounds.open.get_mut(key) {
+            round.arrivals.remove(&rank);
+            if round.arrivals.is_empty() {
+                self.close_round(key);
+            }
+        }
+    }
+
+    pub(super) fn missing_from(&self, key: &SeriesName, round: &Round) -> Vec<u32> {
+        let is_awaited =
+            |rank: &u32| key.scope != ROLL_CALL || self.seats[*rank].standing == Standing::Active;
+        round.members.iter().filter(|rank| !round.arrivals.contains_key(rank) && is_awaited(rank)).collect()
+    }
+
+    pub(super) fn time_out_round(&mut self, key: &RoundKey) {
+        let Some(round) = self.rounds.open.get(key) else { return };
+        let missing = self.missing_from(key, round);
+        let (title, arrived) = (key.title(round.operation()), round.arrivals.len());
+        let (waited, total) =
+            (show_duration(round.deadline.unwrap_or(self.now) - round.since), arrived + missing.len());
+        let whereabouts = self.whereabouts(&missing);
+        let error = error!(
+            DeadlineExceeded,
+            "{title} timed out after {waited} with {arrived}/{total} tasks; {whereabouts}"
+        );
+        self.fail_round(
+            key,
+            round.members.clone(),
+            None,
+            &error.with_missing(self.rules.layout.names(missing)),
+        );
+    }
+
+    fn needs_one_who_left(&self, title: String, rank: u32) -> Error {
+        error!(Internal, "{title} needs {}, which has left the cluster", self.holder_name(rank))
+    }
+
+    pub(super) fn fail_rounds_that_need(&mut self, rank: u32) {
+        for key in self.rounds.open_keys(|key, round| key.scope != ROLL_CALL && round.members.contains(rank))
+        {
+            let Some(round) = self.rounds.open.get(&key) else { continue };
+            let error = self.needs_one_who_left(key.title(round.operation()), rank);
+            self.fail_round(&key, round.members.clone(), None, &error);
+        }
+    }
+
+    /// Ends every open round with the answer that its title gives.
+    pub(super) fn interrupt_rounds(&mut self, answer_for: &impl Fn(String) -> Answer) {
+        for key in self.rounds.open_keys(|_, _| true) {
+            let Some(round) = self.close_round(&key) else { continue };
+            let answer = answer_for(key.title(round.operation()));
+            round.arrivals.values().for_each(|contribution| self.resolve(contribution.call, answer.clone()));
+        }
+    }
+
+    pub(super) fn cancel_barrier(&mut self, id: ClientId, name: String) -> Result<Answer> {
+        let rank = self.active_member(id)?;
+        let key = Arc::new(SeriesName {
+            scope: Scope::OneShot,
+            name: self.round_name(name)?,
+            members: RankSet::default(),
+        });
+        if self.rounds.past.contains_key(&key) {
+            return Err(error!(FailedPrecondition, "{} has already ended", key.title(None)));
+        }
+        self.budget.overdraw(history_cost(&key, &key.members))?;
+        let error = error!(Cancelled, "{} was cancelled by {}", key.title(None), self.holder_name(rank));
+        self.fail_round(&key, RankSet::default(), None, &error);
+        Ok(Answer::done())
+    }
+
+    /// The result of this generation's device exchange.
+    pub fn topology(&self) -> Option<Topology> {
+        let answer = self.rounds.devices.as_ref()?;
+        let Reply::Parts { lengths } = answer.reply() else { return None };
+        let payload = answer.payload().collect::<Vec<_>>().concat();
+        decode_topology(
+            &self.rules.layout,
+            split_payload(&payload, lengths.iter().copied()).ok()?.into_iter(),
+        )
+        .ok()
+    }
+}
+
+fn history_cost(key: &SeriesName, members: &RankSet) -> usize {
+    256 + key.name.len() + 24 * members.runs().len()
+}

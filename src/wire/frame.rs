@@ -1,0 +1,175 @@
+//! Frames: two lengths, the fields, and a payload that goes to and from its owner without a copy.
+
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+
+use byteorder::{BigEndian, ByteOrder};
+
+use super::codec::{Wire, decode};
+
+const HEADER: usize = 8;
+/// Enough for most frames in one read, and small because every connection has one.
+const READ_AHEAD: usize = 384;
+/// A buffer starts at this size at most, and grows only in proportion to the bytes that have arrived.
+const FIRST_CAPACITY: usize = 64 << 10;
+const GROWTH: usize = 8;
+/// Zeroed just ahead of each read, so that it is still in the cache.
+const READ_STEP: usize = 256 << 10;
+
+/// The header and fields of a frame whose payload has `payload` bytes.
+pub fn frame_head(message: &impl Wire, payload: usize) -> Vec<u8> {
+    let mut head = Vec::with_capacity(96);
+    head.resize(HEADER, 0);
+    message.put(&mut head);
+    let fields = head.len() - HEADER;
+    BigEndian::write_u32(&mut head[..4], (4 + fields + payload) as u32);
+    BigEndian::write_u32(&mut head[4..HEADER], fields as u32);
+    head
+}
+
+/// A whole frame without a payload.
+pub fn small_frame(message: &impl Wire) -> Vec<u8> {
+    frame_head(message, 0)
+}
+
+/// Writes a head and its payload's parts, in one system call where they fit.
+pub fn write_frame<'a>(
+    sink: &mut impl Write,
+    head: &'a [u8],
+    payload: impl IntoIterator<Item = &'a [u8]>,
+) -> io::Result<()> {
+    let mut payload = payload.into_iter().filter(|part| !part.is_empty()).peekable();
+    if payload.peek().is_none() {
+        return sink.write_all(head);
+    }
+    let mut parts: Vec<_> = [head].into_iter().chain(payload).map(IoSlice::new).collect();
+    let mut rest = parts.as_mut_slice();
+    while !rest.is_empty() {
+        // The kernel takes at most 1,024 parts in a call.
+        match sink.write_vectored(&rest[..rest.len().min(1024)])? {
+            0 => return Err(ErrorKind::WriteZero.into()),
+            written => IoSlice::advance_slices(&mut rest, written),
+        }
+    }
+    Ok(())
+}
+
+fn invalid(message: String) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, message)
+}
+
+/// Reads frames in steps, so that the caller can judge each length before any memory is spent on it.
+pub struct FrameReader {
+    buffer: [u8; READ_AHEAD],
+    start: usize,
+    end: usize,
+}
+
+impl Default for FrameReader {
+    fn default() -> FrameReader {
+        FrameReader { buffer: [0; READ_AHEAD], start: 0, end: 0 }
+    }
+}
+
+impl FrameReader {
+    /// The bytes that have been read but not yet used.
+    pub fn unread(&self) -> &[u8] {
+        &self.buffer[self.start..self.end]
+    }
+
+    /// Waits for the first bytes of a frame. After a timeout, it may be called again.
+    pub fn await_frame(&mut self, source: &mut impl Read) -> io::Result<()> {
+        if self.start == self.end {
+            (self.start, self.end) = (0, read_some(source, &mut self.buffer)?);
+        }
+        Ok(())
+    }
+
+    /// The lengths of the next frame's fields and payload.
+    pub fn header(&mut self, source: &mut impl Read, limit: usize) -> io::Result<(usize, usize)> {
+        loop {
+            if let Some(total) = self.unread().get(..4).map(|bytes| BigEndian::read_u32(bytes) as usize) {
+                if !(5..=limit).contains(&total) {
+                    return Err(invalid(format!("a frame of {total} bytes, where 5 to {limit} are allowed")));
+                }
+                if let Some(fields) =
+                    self.unread().get(4..HEADER).map(|bytes| BigEndian::read_u32(bytes) as usize)
+                {
+                    let payload = (total - 4).checked_sub(fields);
+                    let payload =
+                        payload.ok_or_else(|| invalid("a frame is shorter than its fields".into()))?;
+                    self.start += HEADER;
+                    return Ok((fields, payload));
+                }
+            }
+            self.buffer.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+            self.end += read_some(source, &mut self.buffer[self.end..])?;
+        }
+    }
+
+    fn take_unread(&mut self, most: usize) -> &[u8] {
+        let count = most.min(self.end - self.start);
+        self.start += count;
+        &self.buffer[self.start - count..self.start]
+    }
+
+    /// Reads `length` bytes. `may_grow` is asked before each large allocation; if it refuses, or memory
+    /// runs out, the rest is skipped and the result is `None`.
+    pub fn body(
+        &mut self,
+        source: &mut impl Read,
+        length: usize,
+        mut may_grow: impl FnMut(usize) -> bool,
+    ) -> io::Result<Option<Vec<u8>>> {
+        let mut bytes = Vec::with_capacity(length.min(FIRST_CAPACITY));
+        bytes.extend_from_slice(self.take_unread(length));
+        let mut filled = bytes.len();
+        while filled < length {
+            if filled == bytes.capacity() {
+                let capacity = length.min(filled.saturating_mul(GROWTH));
+                if !may_grow(capacity) || bytes.try_reserve_exact(capacity - filled).is_err() {
+                    drop(bytes);
+                    return self.skip(source, length - filled).map(|()| None);
+                }
+            }
+            bytes.resize(length.min(bytes.capacity()).min(filled + READ_STEP), 0);
+            filled += read_some(source, &mut bytes[filled..])?;
+        }
+        Ok(Some(bytes))
+    }
+
+    /// Reads `length` bytes, with no budget but the memory that there is.
+    pub fn whole_body(&mut self, source: &mut impl Read, length: usize) -> io::Result<Vec<u8>> {
+        self.body(source, length, |_| true)?.ok_or_else(|| ErrorKind::OutOfMemory.into())
+    }
+
+    /// Discards `length` bytes.
+    pub fn skip(&mut self, source: &mut impl Read, length: usize) -> io::Result<()> {
+        let mut left = length - self.take_unread(length).len();
+        let mut scratch = vec![0; left.min(FIRST_CAPACITY)];
+        while left > 0 {
+            left -= read_some(source, &mut scratch[..left.min(FIRST_CAPACITY)])?;
+        }
+        Ok(())
+    }
+
+    /// The fields of a frame that has no payload.
+    pub fn fields(&mut self, source: &mut impl Read, limit: usize) -> io::Result<Vec<u8>> {
+        match self.header(source, limit)? {
+            (fields, 0) => self.whole_body(source, fields),
+            _ => Err(invalid("a frame has a payload where none belongs".into())),
+        }
+    }
+
+    /// The message of a frame that has no payload.
+    pub fn message<T: Wire>(&mut self, source: &mut impl Read, limit: usize) -> io::Result<T> {
+        decode(&self.fields(source, limit)?).map_err(|error| invalid(error.message().to_owned()))
+    }
+}
+
+fn read_some(source: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
+    match source.read(buffer)? {
+        0 => Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")),
+        count => Ok(count),
+    }
+}
