@@ -21,6 +21,11 @@ pub(crate) fn heartbeat_interval(timeout: Duration) -> Duration {
     (timeout / 4).min(Duration::from_secs(60))
 }
 
+/// How long one who is going waits for the other end to hear its last words.
+pub(crate) fn courtesy(reconnect_grace: Duration) -> Duration {
+    reconnect_grace.clamp(Duration::from_millis(250), Duration::from_secs(2))
+}
+
 /// What a coordinator allows. Past a limit, the caller gets `ResourceExhausted` and can carry on.
 ///
 /// ```

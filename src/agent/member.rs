@@ -12,6 +12,7 @@ use super::link::Link;
 use super::session::Session;
 use crate::error::{Code, Error, Reason, Result, error};
 use crate::layout::Layout;
+use crate::limits::courtesy;
 use crate::net::{deadline_after, time_left};
 use crate::task::TaskId;
 use crate::text::clip;
@@ -198,7 +199,11 @@ impl Member {
         // Another failure may have come first, and only the coordinator knows which is the root cause.
         let is_open =
             |standing: &mut super::session::Standing| standing.failure.is_none() && standing.ended.is_none();
-        session.changed.wait_while_for(&mut session.standing.lock(), is_open, 2 * session.courtesy());
+        session.changed.wait_while_for(
+            &mut session.standing.lock(),
+            is_open,
+            2 * courtesy(session.terms.reconnect_grace),
+        );
         let task = &self.identity.task;
         session.fail(
             &Error::new(code, format!("{task} reported: {message}")).into_root(Some(task.clone()), true),

@@ -14,7 +14,7 @@ use super::search::Contact;
 use super::sections::Sections;
 use crate::clock::AwakeClock;
 use crate::error::{Code, Error, Reason, Result, error};
-use crate::limits::heartbeat_interval;
+use crate::limits::{courtesy, heartbeat_interval};
 use crate::net::{deadline_after, send_now};
 use crate::sync_point::SyncPoints;
 use crate::wire::{Beat, Mark, Pulse, Terms, small_frame};
@@ -212,11 +212,6 @@ impl Session {
         sockets.iter().filter_map(Weak::upgrade).for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
     }
 
-    /// How long to wait for the coordinator to hear something that is no reason to hang.
-    pub fn courtesy(&self) -> Duration {
-        self.terms.reconnect_grace.clamp(Duration::from_millis(250), Duration::from_secs(2))
-    }
-
     /// Tells the coordinator that this client is going. `how` becomes the root cause if it is still a member.
     pub fn say_goodbye(&self, how: &str) {
         let mut standing = self.standing.lock();
@@ -227,7 +222,7 @@ impl Session {
         self.changed.wait_while_for(
             &mut self.standing.lock(),
             |standing| standing.ended.is_none(),
-            self.courtesy(),
+            courtesy(self.terms.reconnect_grace),
         );
         self.lose(error!(Cancelled, "the client was closed"));
     }

@@ -25,6 +25,7 @@ use parking_lot::Mutex;
 use self::accept::Acceptor;
 use self::hub::Hub;
 use crate::error::{Error, Result, error};
+use crate::limits::courtesy;
 use crate::net::{SMALL_STACK, deadline_after, spawn};
 use crate::state::Phase;
 use crate::task::{TaskId, TaskStatus};
@@ -127,14 +128,15 @@ impl Coordinator {
 
     /// Stops serving and joins every thread. Tasks that still run get `Unavailable` at once.
     ///
-    /// If the generation has ended, the tasks first get up to the reconnect grace to hear how.
+    /// If the generation has ended, the tasks first get a moment to hear how: the reconnect grace,
+    /// but no less than 250 ms and no more than 2 s.
     pub fn stop(&self) {
         let mut running = self.running.lock();
         let Some(staleness) = running.1.take() else { return };
         self.linger();
         running.0.iter().for_each(Acceptor::close);
         let connections = self.hub.stop();
-        let deadline = deadline_after(self.hub.rules.reconnect_grace);
+        let deadline = deadline_after(courtesy(self.hub.rules.reconnect_grace));
         // The last replies have until then to be written.
         running
             .0
@@ -152,7 +154,7 @@ impl Coordinator {
             }
             has_ended
         });
-        let deadline = deadline_after(self.hub.rules.reconnect_grace);
+        let deadline = deadline_after(courtesy(self.hub.rules.reconnect_grace));
         let mut core = self.hub.core.lock();
         while has_ended
             && !core.state.tasks_know_the_end()

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::seats::{Seat, Standing};
 use super::slots::Slot;
 use super::{ClientId, State, Time};
 use crate::error::{Error, Reason, Result, error};
@@ -315,11 +316,15 @@ impl State {
 
     /// Whether no task still needs this coordinator to learn how the generation ended.
     pub fn tasks_know_the_end(&self) -> bool {
-        let mut tasks = self.seats.processes().filter_map(|process| self.clients.known.get(&process.client));
-        tasks.all(|client| {
-            let has_heard = client.failure.is_some() && client.probe_answered == client.probe_sent;
-            has_heard || client.expiry.is_none()
-        })
+        let is_unaware = |seat: &Seat| {
+            let client = seat.process.as_ref().and_then(|process| self.clients.known.get(&process.client));
+            client.is_some_and(|client| {
+                let has_heard = client.failure.is_some() && client.probe_answered == client.probe_sent;
+                let has_exited = matches!(seat.standing, Standing::Dead(_)) && client.closed.is_some();
+                !has_heard && !has_exited && client.expiry.is_some()
+            })
+        };
+        !self.seats.iter().any(is_unaware)
     }
 
     pub(super) fn member_ids(&self) -> Vec<ClientId> {

@@ -134,11 +134,7 @@ impl State {
             waits.push(view("shutdown", "shutdown".into(), self.seats.done, self.not_shutting_down(), since));
         }
         if self.phase != Phase::Running && self.seats.candidates > 0 {
-            let calls = self
-                .seats
-                .ranks(|_| true)
-                .into_iter()
-                .filter_map(|rank| Some(self.seats[rank].candidate.as_ref()?.call));
+            let calls = self.seats.iter().filter_map(|seat| Some(seat.candidate.as_ref()?.call));
             let parked = calls.filter_map(|call| {
                 self.clients.known.get(&call.client)?.slots.get(call.slot as usize)?.parked()
             });

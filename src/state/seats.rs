@@ -102,8 +102,8 @@ impl Seats {
         (0..).zip(&self.seats).filter(|(_, seat)| chosen(seat)).map(|(rank, _)| rank).collect()
     }
 
-    pub fn processes(&self) -> impl Iterator<Item = &Process> {
-        self.seats.iter().filter_map(|seat| seat.process.as_ref())
+    pub fn iter(&self) -> impl Iterator<Item = &Seat> {
+        self.seats.iter()
     }
 
     pub fn on_host(&self, host: &str) -> impl Iterator<Item = u32> {

@@ -89,7 +89,10 @@ impl State {
     }
 
     fn price(&self, key: &str, value: Payload) -> Result<Blob> {
-        value.keep(key.len() + ENTRY_OVERHEAD, self.store.get(key).map_or(0, Blob::charged))
+        let (overhead, freed) = (key.len() + ENTRY_OVERHEAD, self.store.get(key).map_or(0, Blob::charged));
+        // A write that does not grow is allowed even while bookkeeping has overdrawn the budget.
+        let grows = (value.bytes.len() + overhead) as u64 > freed;
+        value.keep(overhead, if grows { freed } else { u64::MAX })
     }
 
     fn put(&mut self, writer: ClientId, key: &str, value: Payload) -> Result<()> {

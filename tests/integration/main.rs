@@ -1,0 +1,26 @@
+//! Tests over real sockets and real processes, through the public API and the binary.
+
+mod support;
+
+mod access;
+mod barriers;
+mod chaos;
+mod collectives;
+#[cfg(feature = "cli")]
+mod command_line;
+#[cfg(feature = "cli")]
+mod examples;
+mod failure;
+mod limits;
+#[cfg(feature = "cli")]
+mod looking_in;
+mod membership;
+mod node_front;
+#[cfg(feature = "cli")]
+mod processes;
+mod recovery;
+mod reference;
+mod resume;
+#[cfg(feature = "cli")]
+mod run;
+mod store;

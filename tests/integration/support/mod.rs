@@ -1,0 +1,110 @@
+//! What the tests share.
+
+#[cfg(feature = "cli")]
+pub mod process;
+pub mod raw;
+pub mod relay;
+
+use std::fmt::Debug;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use coordination_service::{
+    Agent, AgentBuilder, Code, Coordinator, CoordinatorBuilder, Error, Result, internal,
+};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde_json::Value;
+
+/// For whatever should succeed.
+pub const LONG: Duration = Duration::from_secs(60);
+
+pub fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+pub fn tasks(count: usize) -> CoordinatorBuilder {
+    Coordinator::builder().tasks(count)
+}
+
+pub fn serve(builder: CoordinatorBuilder) -> Coordinator {
+    // Tests share one process, and so one descriptor limit.
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    builder.bind("127.0.0.1:0").unwrap()
+}
+
+/// Runs `body` for each rank on a thread of its own.
+pub fn parallel<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    thread::scope(|scope| {
+        let body = &body;
+        let threads: Vec<_> = (0..count).map(|rank| scope.spawn(move || body(rank))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+pub fn join(count: usize, builder: impl Fn(usize) -> AgentBuilder + Sync) -> Vec<Agent> {
+    parallel(count, |rank| builder(rank).connect_timeout(LONG).connect().unwrap())
+}
+
+/// A coordinator with the tasks `0..N` connected.
+pub fn cluster_with<const N: usize>(
+    configure: impl FnOnce(CoordinatorBuilder) -> CoordinatorBuilder,
+) -> (Coordinator, [Agent; N]) {
+    let coordinator = serve(configure(tasks(N)));
+    let agents = join(N, |rank| Agent::builder(coordinator.address(), rank));
+    (coordinator, agents.try_into().unwrap())
+}
+
+pub fn cluster<const N: usize>() -> (Coordinator, [Agent; N]) {
+    cluster_with(|builder| builder)
+}
+
+/// Checks an error's code and some words of its text, and returns it.
+#[track_caller]
+pub fn fails<T: Debug>(result: Result<T>, code: Code, words: &[&str]) -> Error {
+    let error = result.unwrap_err();
+    assert_eq!(error.code(), code, "{error}");
+    has(&error.to_string(), words);
+    error
+}
+
+#[track_caller]
+pub fn has(text: &str, words: &[&str]) {
+    for word in words {
+        assert!(text.contains(word), "no {word:?} in: {text}");
+    }
+}
+
+/// Waits for something that no channel announces.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < LONG, "it never came to pass that {what}");
+        thread::sleep(ms(2));
+    }
+}
+
+pub fn status(coordinator: &Coordinator) -> Value {
+    serde_json::from_str(&internal::status(&coordinator.store(), true).unwrap()).unwrap()
+}
+
+#[track_caller]
+pub fn await_parked(coordinator: &Coordinator, count: usize) {
+    eventually(&format!("{count} calls are parked"), || status(coordinator)["parked_calls"] == count);
+}
+
+pub fn root_cause(agent: &Agent) -> Error {
+    agent.errors().recv_timeout(LONG).unwrap()
+}
+
+/// The whole response, head and body.
+pub fn http(address: SocketAddr, request: &str, headers: &str) -> String {
+    let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
+    stream.write_all(format!("{request} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n").as_bytes()).unwrap();
+    stream.set_read_timeout(Some(LONG)).unwrap();
+    stream.read_to_string(&mut response).unwrap();
+    response
+}
