@@ -1,0 +1,128 @@
+//! The coordinator's process, the tasks' processes, and the figures.
+
+use std::io::{BufRead, BufReader, Lines, Write};
+use std::ops::Range;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::{Duration, SystemTime};
+use std::{env, fs};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_coordinator");
+pub const TIMEOUT: Duration = Duration::from_secs(120);
+
+pub fn raise_descriptor_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+}
+
+/// Milliseconds on a clock that all processes share.
+pub fn now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64() * 1e3
+}
+
+pub fn report(workload: &str, number: usize, value: f64, unit: &str) {
+    println!(
+        r#"{{"peer": "ours", "workload": "{workload}", "tasks": {number}, "value": {value:.3}, "unit": "{unit}"}}"#
+    );
+}
+
+pub fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// A child that is killed on drop, and the lines that it prints.
+pub struct Process {
+    pub child: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Process {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        Process { lines: BufReader::new(child.stdout.take().unwrap()).lines(), child }
+    }
+
+    pub fn line(&mut self) -> String {
+        self.lines.next().expect("a process ended early").unwrap()
+    }
+
+    /// A field of `/proc/PID/status`.
+    pub fn usage(&self, field: &str) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    }
+
+    /// The processor time of its present threads, in milliseconds.
+    pub fn cpu(&self) -> f64 {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap().flatten();
+        let stats = threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
+        stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e6).sum()
+    }
+
+    pub fn descriptors(&self) -> f64 {
+        fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count() as f64
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+    }
+}
+
+pub struct Server {
+    pub process: Process,
+    pub address: String,
+}
+
+impl Server {
+    pub fn start(tasks: usize) -> Server {
+        Server::start_with("true", &format!("--tasks {tasks}"))
+    }
+
+    /// `prelude` is a shell command that runs first.
+    pub fn start_with(prelude: &str, options: &str) -> Server {
+        let script =
+            format!("{prelude} && exec \"$0\" serve --bind 127.0.0.1:0 --address-file /dev/stdout {options}");
+        let mut process = Process::start(
+            Command::new("sh").args(["-c", &script, BINARY]).env("RUST_LOG", "off").stderr(Stdio::null()),
+        );
+        Server { address: process.line(), process }
+    }
+
+    /// Starts `role` on these ranks, as threads of one process that waits for [`go`].
+    pub fn prepare(&self, role: &str, ranks: Range<usize>) -> Process {
+        let bounds = [ranks.start, ranks.end].map(|bound| bound.to_string());
+        Process::start(
+            Command::new(env::current_exe().unwrap()).args(["--tasks", role, &self.address]).args(bounds),
+        )
+    }
+
+    /// Two processes, as the peers have, or more where one would have too many threads.
+    pub fn crowd(&self, role: &str, tasks: usize) -> Vec<Process> {
+        let count = tasks.div_ceil(2000).max(2).min(tasks);
+        (0..count).map(|part| self.prepare(role, part * tasks / count..(part + 1) * tasks / count)).collect()
+    }
+}
+
+pub fn go(processes: &mut [Process]) {
+    processes.iter_mut().for_each(|process| assert_eq!(process.line(), "ready"));
+    processes.iter_mut().for_each(|process| process.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap());
+}
+
+/// For each moment that the tasks noted, its earliest and its latest time.
+pub fn moments(processes: &mut [Process]) -> Vec<(f64, f64)> {
+    let lines = Vec::from_iter(processes.iter_mut().map(Process::line));
+    let tasks = lines.iter().flat_map(|line| line.split(';')).filter(|task| !task.is_empty());
+    let stamps = tasks.map(|task| {
+        Vec::from_iter(task.split(' ').map(|stamp| stamp.parse().map(|at: f64| (at, at)).unwrap()))
+    });
+    stamps
+        .reduce(|all, one| {
+            all.iter().zip(one).map(|(all, one)| (all.0.min(one.0), all.1.max(one.1))).collect()
+        })
+        .unwrap()
+}

@@ -1,0 +1,94 @@
+//! Latency, throughput and footprint.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use coordination_service::{Agent, Store};
+
+use crate::harness::{Server, TIMEOUT, go, median, moments, now, report};
+use crate::tasks::BARRIER_TIMEOUT;
+
+/// The median seconds of a step on one task, after a tenth as many for warming up.
+fn solo(count: usize, prepare: impl FnOnce(&Store), mut step: impl FnMut(&Store)) -> f64 {
+    let server = Server::start(1);
+    let agent = Agent::builder(&server.address, 0).connect().unwrap();
+    let store = agent.store();
+    prepare(&store);
+    let timed = |_| {
+        let began = Instant::now();
+        step(&store);
+        began.elapsed().as_secs_f64()
+    };
+    median(Vec::from_iter((0..count + count / 10).map(timed)).into_iter().skip(count / 10))
+}
+
+pub fn get(keys: usize) {
+    let fill = |store: &Store| {
+        let names = Vec::from_iter((0..keys).map(|index| (format!("key{index}"), [0; 64])));
+        names.chunks(10_000).for_each(|chunk| store.set_many(chunk.iter().cloned()).unwrap());
+    };
+    let step = |store: &Store| {
+        assert_eq!(store.get(format!("key{}", rand::random_range(0..keys)), TIMEOUT).unwrap().len(), 64)
+    };
+    report("get", keys, 1e6 * solo(3000, fill, step), "us");
+}
+
+pub fn set(_: usize) {
+    report("set", 1, 1e6 * solo(3000, |_| (), |store| store.set("key", [0; 64]).unwrap()), "us");
+}
+
+pub fn bulk(_: usize) {
+    let value = Vec::from_iter(rand::random_iter::<u8>().take(3 << 20));
+    let step = |store: &Store| {
+        assert_eq!(
+            store.set("key", &value).and_then(|()| store.get("key", TIMEOUT)).unwrap().len(),
+            value.len()
+        )
+    };
+    report("bulk", 1, 6.0 / solo(30, |_| (), step), "MiB/s");
+}
+
+fn play(role: &str, tasks: usize) -> Vec<(f64, f64)> {
+    let server = Server::start(tasks);
+    let mut crowd = server.crowd(role, tasks);
+    go(&mut crowd);
+    moments(&mut crowd)
+}
+
+pub fn join(tasks: usize) {
+    let moments = play("join", tasks);
+    report("join", tasks, moments[1].1 - moments[0].0, "ms");
+}
+
+fn period(role: &str, tasks: usize) {
+    report(role, tasks, median(play(role, tasks).windows(2).map(|pair| pair[1].1 - pair[0].1)), "ms");
+}
+
+pub fn barrier(tasks: usize) {
+    period("barrier", tasks);
+}
+
+pub fn subset(tasks: usize) {
+    period("subset", tasks);
+}
+
+pub fn allgather(tasks: usize) {
+    period("allgather", tasks);
+}
+
+pub fn timeout(tasks: usize) {
+    let moments = play("timeout", tasks);
+    report("timeout", tasks, moments[1].1 - moments[0].0 - BARRIER_TIMEOUT.as_secs_f64() * 1e3, "ms");
+}
+
+pub fn idle(tasks: usize) {
+    let server = Server::start(tasks);
+    let before = server.process.usage("RssAnon:");
+    let mut crowd = server.crowd("barrier", tasks);
+    go(&mut crowd);
+    moments(&mut crowd);
+    let (began, cpu) = (now(), server.process.cpu());
+    thread::sleep(Duration::from_secs(10));
+    report("idle", tasks, 100.0 * (server.process.cpu() - cpu) / (now() - began), "% of a core");
+    report("rss", tasks, (server.process.usage("RssAnon:") - before) / tasks as f64, "KiB");
+}
