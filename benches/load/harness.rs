@@ -80,7 +80,12 @@ pub struct Server {
 
 impl Server {
     pub fn start(tasks: usize) -> Server {
-        Server::start_with("true", &format!("--tasks {tasks}"))
+        let (server, began) = (Server::start_with("true", &format!("--tasks {tasks}")), now());
+        // As with the peers, the server's own start is not timed. That includes starting its threads.
+        while server.process.usage("Threads:") < 2.0 * tasks as f64 && now() - began < 5000.0 {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        server
     }
 
     /// `prelude` is a shell command that runs first.

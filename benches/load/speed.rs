@@ -82,8 +82,9 @@ pub fn timeout(tasks: usize) {
 }
 
 pub fn idle(tasks: usize) {
+    // A coordinator starts its tasks' threads ahead of time, so the baseline is one that expects a single task.
+    let before = Server::start(1).process.usage("RssAnon:");
     let server = Server::start(tasks);
-    let before = server.process.usage("RssAnon:");
     let mut crowd = server.crowd("barrier", tasks);
     go(&mut crowd);
     moments(&mut crowd);

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, unbounded};
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use parking_lot::Mutex;
 use socket2::SockRef;
 
@@ -25,6 +25,8 @@ const REAP_INTERVAL: Duration = Duration::from_millis(250);
 pub struct Door {
     pub connections: usize,
     pub unidentified: usize,
+    /// How many are sure to come, and get their threads ahead of time.
+    pub expected: usize,
 }
 
 struct Shared {
@@ -85,6 +87,9 @@ impl Acceptor {
         serve: impl Fn(Visitor) + Clone + Send + 'static,
     ) -> Result<Acceptor> {
         listener.set_nonblocking(true)?;
+        // Linux stalls a threaded process for milliseconds each time that its descriptor table doubles,
+        // so the table is grown now, and not in the middle of a join.
+        let _ = rustix::io::fcntl_dupfd_cloexec(&listener, (door.expected + 16).try_into().unwrap_or(0));
         let (sender, finished) = unbounded();
         let shared = Arc::new(Shared {
             listener,
@@ -93,7 +98,14 @@ impl Acceptor {
             finished: sender,
         });
         let threads = Threads { running: HashMap::new(), finished };
-        let accepting = Loop { shared: shared.clone(), door, busy, threads, log: Throttle::default() };
+        let accepting = Loop {
+            shared: shared.clone(),
+            door,
+            busy,
+            threads,
+            spares: Vec::new(),
+            log: Throttle::default(),
+        };
         Ok(Acceptor {
             shared,
             thread: spawn("coord-accept", Some(SMALL_STACK), move || accepting.run(serve))?,
@@ -116,16 +128,29 @@ impl Acceptor {
     }
 }
 
+fn start_thread(serve: impl Fn(Visitor) + Send + 'static) -> Result<(Sender<Visitor>, JoinHandle<()>)> {
+    let (sender, receiver) = bounded(1);
+    let body = move || {
+        let visitor = receiver.recv();
+        drop(receiver);
+        visitor.into_iter().for_each(serve);
+    };
+    Ok((sender, spawn("coord-conn", Some(SMALL_STACK), body)?))
+}
+
 struct Loop {
     shared: Arc<Shared>,
     door: Door,
     busy: Vec<u8>,
     threads: Threads,
+    /// Threads that each wait for one connection. Starting them is most of what a join would cost.
+    spares: Vec<(Sender<Visitor>, JoinHandle<()>)>,
     log: Throttle,
 }
 
 impl Loop {
     fn run(mut self, serve: impl Fn(Visitor) + Clone + Send + 'static) -> Threads {
+        let mut spares_due = self.door.expected;
         for serial in 0.. {
             if self.shared.closed.load(SeqCst) {
                 break;
@@ -133,7 +158,12 @@ impl Loop {
             self.threads.reap(None);
             match self.shared.listener.accept() {
                 Ok((stream, peer)) => {
-                    self.admit(serial, Arc::new(Connection::new(stream, peer)), serve.clone())
+                    spares_due = spares_due.saturating_sub(usize::from(self.spares.is_empty()));
+                    self.admit(serial, Arc::new(Connection::new(stream, peer)), serve.clone());
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock && spares_due > 0 => {
+                    spares_due -= 1;
+                    self.spares.extend(start_thread(serve.clone()));
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     let _ = readable_by(&self.shared.listener, deadline_after(REAP_INTERVAL));
@@ -142,6 +172,10 @@ impl Loop {
                     if error.kind() == ErrorKind::ConnectionAborted || self.shared.closed.load(SeqCst) => {}
                 Err(error) => self.ran_out(format_args!("cannot accept a connection: {error}")),
             }
+        }
+        for (sender, thread) in self.spares {
+            drop(sender);
+            let _ = thread.join();
         }
         self.threads
     }
@@ -156,8 +190,11 @@ impl Loop {
         }
         self.shared.unidentified.lock().insert(serial, (connection.clone(), Instant::now()));
         let visitor = Visitor { connection: connection.clone(), serial, shared: self.shared.clone() };
-        match spawn("coord-conn", Some(SMALL_STACK), move || serve(visitor)) {
-            Ok(thread) => _ = self.threads.running.insert(serial, thread),
+        match self.spares.pop().map_or_else(|| start_thread(serve), Ok) {
+            Ok((sender, thread)) => {
+                let _ = sender.send(visitor);
+                self.threads.running.insert(serial, thread);
+            }
             Err(error) => {
                 self.turn_away(&connection);
                 self.ran_out(format_args!("{}", error.message()));

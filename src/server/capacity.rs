@@ -81,6 +81,6 @@ impl Capacity {
     }
 
     pub fn door(&self) -> Door {
-        Door { connections: self.total, unidentified: self.reserved + 256 }
+        Door { connections: self.total, unidentified: self.reserved + 256, expected: self.reserved }
     }
 }

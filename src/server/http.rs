@@ -20,7 +20,7 @@ const HEADERS: &str = "Connection: close\r\nCache-Control: no-store\r\nX-Content
 
 pub fn start(hub: Arc<Hub>, listener: TcpListener) -> Result<Acceptor> {
     // No visitor here is ever identified, so slow ones give way to a health probe.
-    let door = Door { connections: 16, unidentified: 16 };
+    let door = Door { connections: 16, unidentified: 16, expected: 0 };
     let busy = head("503 Service Unavailable", TEXT, 0).into_bytes();
     Acceptor::start(listener, door, busy, move |visitor| drop(serve(&hub, &visitor)))
 }
