@@ -31,7 +31,7 @@ struct Heart {
 pub fn run(session: Arc<Session>, line: Line) {
     let mut heart = Heart {
         // Tasks that start together should not beat together.
-        next_beat: session.interval.mul_f64(rand::random_range(0.5..=1.0)),
+        next_beat: session.interval.mul_f64(0.5 + (session.incarnation % 512) as f64 / 1024.0),
         backoff: session.backoff(),
         session,
         line,

@@ -187,7 +187,7 @@ fn tf_config_gives_jobs_and_a_leader() {
         format!(r#"TF_CONFIG={{"cluster":{cluster},"task":{task}}}"#)
     };
     let (chief, worker) =
-        (config(r#"{"type":"chief","index":0}"#), config(r#"{"type":"worker","index":"1"}"#));
+        (config(r#"{"type":"chief","index":0.0}"#), config(r#"{"type":"worker","index":"1"}"#));
     assert_eq!(reads(&[&chief], "chief:0 of chief=1,ps=1,worker=2 at c binds ::").address.port, 4);
     reads(&[&worker, SRUN], "worker:1 of chief=1,ps=1,worker=2 at c");
     reads(&[&worker, "COORDINATOR_JOBS=worker,ps"], "worker:1 of ps=1,worker=2 at p");
@@ -197,6 +197,7 @@ fn tf_config_gives_jobs_and_a_leader() {
     refuses(&[&chief, "COORDINATOR_JOBS=worker"], &["TF_CONFIG", "chief:0", "COORDINATOR_JOBS"]);
     refuses(&[&chief, "COORDINATOR_JOBS=nobody"], &["TF_CONFIG", "\"nobody\""]);
     refuses(&[&config(r#"{"type":"worker","index":2}"#)], &["TF_CONFIG", "worker:2"]);
+    refuses(&[&config(r#"{"type":"worker","index":0.5}"#)], &["TF_CONFIG", "whole-number"]);
     refuses(&[&config("{}")], &["TF_CONFIG", "\"task\""]);
     refuses(&["TF_CONFIG={'cluster'}"], &["TF_CONFIG", "not JSON"]);
 }

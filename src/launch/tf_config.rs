@@ -44,7 +44,8 @@ fn parse(text: &str, coordinated: &[&str], leader: Option<TaskId>) -> Result<Opt
         Layout::new(jobs.iter().map(|(job, addresses)| (job.to_string(), addresses.len())).collect())?;
 
     let (job, index) = (&config["task"]["type"], &config["task"]["index"]);
-    let index = index.as_u64().or_else(|| index.as_str()?.trim().parse().ok());
+    let index = index.as_f64().or_else(|| index.as_str()?.trim().parse().ok());
+    let index = index.filter(|index| *index >= 0.0 && index.fract() == 0.0);
     let (job, index) = job
         .as_str()
         .zip(index)

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io::ErrorKind;
 use std::net::{Shutdown, TcpListener};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+use crossbeam_channel::{Receiver, Sender, unbounded};
 use parking_lot::Mutex;
 use socket2::SockRef;
 
@@ -84,7 +84,7 @@ impl Acceptor {
         listener: TcpListener,
         door: Door,
         busy: Vec<u8>,
-        serve: impl Fn(Visitor) + Clone + Send + 'static,
+        serve: impl Fn(&Visitor) + Clone + Send + 'static,
     ) -> Result<Acceptor> {
         listener.set_nonblocking(true)?;
         // Linux stalls a threaded process for milliseconds each time that its descriptor table doubles,
@@ -128,14 +128,24 @@ impl Acceptor {
     }
 }
 
-fn start_thread(serve: impl Fn(Visitor) + Send + 'static) -> Result<(Sender<Visitor>, JoinHandle<()>)> {
-    let (sender, receiver) = bounded(1);
-    let body = move || {
-        let visitor = receiver.recv();
-        drop(receiver);
-        visitor.into_iter().for_each(serve);
-    };
-    Ok((sender, spawn("coord-conn", Some(SMALL_STACK), body)?))
+/// A thread that waits to be given one connection, or `None`.
+struct Spare {
+    visitor: Arc<OnceLock<Option<Visitor>>>,
+    thread: JoinHandle<()>,
+}
+
+impl Spare {
+    fn start(serve: impl Fn(&Visitor) + Send + 'static) -> Result<Spare> {
+        let visitor = Arc::new(OnceLock::<Option<Visitor>>::new());
+        let awaited = visitor.clone();
+        let thread = spawn("coord-conn", Some(SMALL_STACK), move || awaited.wait().iter().for_each(serve))?;
+        Ok(Spare { visitor, thread })
+    }
+
+    fn give(self, visitor: Option<Visitor>) -> JoinHandle<()> {
+        let _ = self.visitor.set(visitor);
+        self.thread
+    }
 }
 
 struct Loop {
@@ -143,13 +153,13 @@ struct Loop {
     door: Door,
     busy: Vec<u8>,
     threads: Threads,
-    /// Threads that each wait for one connection. Starting them is most of what a join would cost.
-    spares: Vec<(Sender<Visitor>, JoinHandle<()>)>,
+    /// Started while the loop is idle, since that is much of what a join would cost.
+    spares: Vec<Spare>,
     log: Throttle,
 }
 
 impl Loop {
-    fn run(mut self, serve: impl Fn(Visitor) + Clone + Send + 'static) -> Threads {
+    fn run(mut self, serve: impl Fn(&Visitor) + Clone + Send + 'static) -> Threads {
         let mut spares_due = self.door.expected;
         for serial in 0.. {
             if self.shared.closed.load(SeqCst) {
@@ -163,7 +173,7 @@ impl Loop {
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock && spares_due > 0 => {
                     spares_due -= 1;
-                    self.spares.extend(start_thread(serve.clone()));
+                    self.spares.extend(Spare::start(serve.clone()));
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     let _ = readable_by(&self.shared.listener, deadline_after(REAP_INTERVAL));
@@ -173,14 +183,13 @@ impl Loop {
                 Err(error) => self.ran_out(format_args!("cannot accept a connection: {error}")),
             }
         }
-        for (sender, thread) in self.spares {
-            drop(sender);
+        for thread in Vec::from_iter(self.spares.into_iter().map(|spare| spare.give(None))) {
             let _ = thread.join();
         }
         self.threads
     }
 
-    fn admit(&mut self, serial: u64, connection: Arc<Connection>, serve: impl Fn(Visitor) + Send + 'static) {
+    fn admit(&mut self, serial: u64, connection: Arc<Connection>, serve: impl Fn(&Visitor) + Send + 'static) {
         if !self.make_room() {
             return self.turn_away(&connection);
         }
@@ -190,12 +199,10 @@ impl Loop {
         }
         self.shared.unidentified.lock().insert(serial, (connection.clone(), Instant::now()));
         let visitor = Visitor { connection: connection.clone(), serial, shared: self.shared.clone() };
-        match self.spares.pop().map_or_else(|| start_thread(serve), Ok) {
-            Ok((sender, thread)) => {
-                let _ = sender.send(visitor);
-                self.threads.running.insert(serial, thread);
-            }
+        match self.spares.pop().map_or_else(|| Spare::start(serve), Ok) {
+            Ok(spare) => _ = self.threads.running.insert(serial, spare.give(Some(visitor))),
             Err(error) => {
+                drop(visitor);
                 self.turn_away(&connection);
                 self.ran_out(format_args!("{}", error.message()));
             }

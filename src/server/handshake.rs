@@ -13,10 +13,10 @@ use crate::text::show_duration;
 use crate::token::{Proof, Prover};
 use crate::wire::{FrameReader, Greeting, Hello, Terms, decode, small_frame};
 
-pub fn serve(hub: &Hub, visitor: Visitor) {
+pub fn serve(hub: &Hub, visitor: &Visitor) {
     let connection = &visitor.connection;
     let mut reader = FrameReader::default();
-    let hello = match greet(hub, &visitor, &mut reader) {
+    let hello = match greet(hub, visitor, &mut reader) {
         Ok(Some(hello)) => hello,
         Ok(None) => return,
         Err(refusal) => {
@@ -52,6 +52,8 @@ pub fn serve(hub: &Hub, visitor: Visitor) {
 }
 
 /// Returns `None` if the peer just went away, as a port scan or a health check does.
+/// It is not inlined, since its locals would stay on the stack of every parked thread.
+#[inline(never)]
 fn greet(hub: &Hub, visitor: &Visitor, reader: &mut FrameReader) -> Result<Option<Hello>> {
     let connection = &visitor.connection;
     let stream = &connection.stream;

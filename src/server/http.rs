@@ -22,7 +22,7 @@ pub fn start(hub: Arc<Hub>, listener: TcpListener) -> Result<Acceptor> {
     // No visitor here is ever identified, so slow ones give way to a health probe.
     let door = Door { connections: 16, unidentified: 16, expected: 0 };
     let busy = head("503 Service Unavailable", TEXT, 0).into_bytes();
-    Acceptor::start(listener, door, busy, move |visitor| drop(serve(&hub, &visitor)))
+    Acceptor::start(listener, door, busy, move |visitor| drop(serve(&hub, visitor)))
 }
 
 fn head(status: &str, content_type: &str, length: usize) -> String {

@@ -22,7 +22,7 @@ use std::thread::JoinHandle;
 pub use builder::CoordinatorBuilder;
 use parking_lot::Mutex;
 
-use self::accept::Acceptor;
+use self::accept::{Acceptor, Visitor};
 use self::hub::Hub;
 use crate::error::{Error, Result, error};
 use crate::limits::courtesy;
@@ -73,7 +73,7 @@ impl Coordinator {
         let busy =
             error!(Unavailable, "the coordinator has too many connections (connections, --max-connections)");
         let serving = hub.clone();
-        let serve = move |visitor| handshake::serve(&serving, visitor);
+        let serve = move |visitor: &Visitor| handshake::serve(&serving, visitor);
         running.0.push(Acceptor::start(
             listener,
             hub.capacity.door(),
@@ -175,8 +175,7 @@ impl Coordinator {
 
     /// A line about the oldest wait, if it has lasted long enough to be worth one.
     pub(crate) fn progress(&self, at_least: std::time::Duration) -> Option<String> {
-        let waits = self.hub.apply(|core, now| core.state.waits(now));
-        waits.first().filter(|wait| wait.age >= at_least).map(|wait| wait.progress())
+        self.hub.apply(|core, now| core.state.waits(now, at_least)).first().map(|wait| wait.progress())
     }
 
     pub(crate) fn take_exit(&self, task: &TaskId, since_generation: u64, how: &str) -> Error {

@@ -276,7 +276,7 @@ impl State {
 
     /// Ends everything that a client holds, and stops expecting to hear from it.
     fn part_with(&mut self, id: ClientId) {
-        self.end_client(id, error!(Aborted, "the coordinator has given up on this process"));
+        self.end_client(id, self.forgotten(false));
         if let Some(client) = self.clients.known.get_mut(&id) {
             client.slots.iter_mut().for_each(Slot::drop_bulky_outcome);
             client.sections.clear();

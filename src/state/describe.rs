@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::rounds::ROLL_CALL;
 use super::seats::Standing;
+use super::series::ROLL_CALL;
 use super::slots::Wait;
 use super::{CallId, ClientId, Phase, State, Time};
 use crate::limits::heartbeat_interval;
@@ -103,8 +103,8 @@ impl State {
         format!("missing {}: {}", self.rules.layout.names(missing.iter().copied()), clauses.join("; "))
     }
 
-    /// What the cluster is waiting for, oldest first.
-    pub fn waits(&mut self, now: Time) -> Vec<WaitView> {
+    /// What the cluster has been waiting for, for `at_least` that long, oldest first.
+    pub fn waits(&mut self, now: Time, at_least: Duration) -> Vec<WaitView> {
         self.now = now;
         let view = |name: &str, title: String, arrived: usize, missing: Vec<u32>, since: Time| WaitView {
             name: name.to_owned(),
@@ -113,7 +113,8 @@ impl State {
             missing: self.rules.layout.names(missing),
             age: now.saturating_sub(since),
         };
-        let mut open: Vec<_> = self.rounds.open.iter().collect();
+        let mut open: Vec<_> =
+            self.rounds.open.iter().filter(|(_, round)| now - round.since >= at_least).collect();
         open.sort_by_key(|(_, round)| round.since);
         let rounds = open.into_iter().take(LISTED_ROUNDS).map(|(key, round)| {
             let name = match key.scope {
@@ -148,12 +149,13 @@ impl State {
                 since,
             ));
         }
+        waits.retain(|wait| wait.age >= at_least);
         waits.sort_by_key(|wait| std::cmp::Reverse(wait.age));
         waits
     }
 
     pub fn snapshot(&mut self, now: Time) -> Snapshot {
-        let waits = self.waits(now);
+        let waits = self.waits(now, Duration::ZERO);
         let (phase, failure) = match &self.phase {
             Phase::Forming => ("forming", None),
             Phase::Running => ("running", None),

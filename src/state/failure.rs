@@ -100,6 +100,11 @@ impl State {
             &error!(Internal, "a member of the live group has failed").caused_by(&cause),
         );
         self.end_client(holder, error!(Aborted, "this process was declared dead"));
+        if self.shutdown_began.is_some() && !self.seats.iter().any(|seat| seat.standing == Standing::Closing)
+        {
+            // Nobody waits there any more, and the replacement may have hours of work to do.
+            self.end_shutdown_wait();
+        }
         self.try_to_seat(rank);
         self.stop_waiting_for(rank);
     }
@@ -147,7 +152,14 @@ impl State {
     /// Answers every waiter, and refuses all that follows.
     pub fn stop(&mut self, now: Time) -> Error {
         self.now = now;
-        let cause = error!(Unavailable, "the coordinator was stopped").into_root(None, false);
+        let mut cause = error!(Unavailable, "the coordinator was stopped");
+        // A leader that hosts it stops it when its own connect times out, and the others need the reason too.
+        if self.phase != Phase::Running && self.seats.candidates > 0 {
+            let missing = self.never_came();
+            cause = error!(Unavailable, "{} while the cluster still lacked {missing}", cause.message())
+                .with_missing(missing);
+        }
+        let cause = cause.into_root(None, false);
         self.stopped = Some(cause.clone());
         let answer = Answer::from(cause.clone().with_reason(Reason::Fatal));
         for id in Vec::from_iter(self.clients.known.keys().copied()) {

@@ -11,6 +11,7 @@ use super::slots::Wait;
 use super::{CallId, Event, Phase, State};
 use crate::error::{Error, error};
 use crate::layout::Layout;
+use crate::task::TaskList;
 use crate::text::{Printable, clip};
 use crate::wire::{Joined, Reply};
 
@@ -185,9 +186,7 @@ impl State {
                 "connect timed out after {waited}: generation {generation} is running, and {holder} {fate}"
             )
         } else {
-            // Tasks that have just timed out themselves did come, and naming them would hide the culprit.
-            let (absent, never_came): (Vec<_>, Vec<_>) = self.split_absent();
-            let missing = self.rules.layout.names(if never_came.is_empty() { absent } else { never_came });
+            let missing = self.never_came();
             let (total, lacking) = (self.seats.len(), missing.len());
             error!(
                 DeadlineExceeded,
@@ -200,12 +199,12 @@ impl State {
         self.resolve(call, error.into());
     }
 
-    /// All absent ranks, and those among them that have not lately waited and given up.
-    fn split_absent(&self) -> (Vec<u32>, Vec<u32>) {
-        let absent = self.absent_ranks();
-        let lately = |at: &Duration| self.now - *at < self.rules.heartbeat_timeout;
-        let never_came =
-            absent.iter().copied().filter(|rank| !self.seats[*rank].gave_up.as_ref().is_some_and(lately));
-        (absent.clone(), never_came.collect())
+    /// The absent tasks. Those that have just timed out did come, and naming them would hide the culprit.
+    pub(super) fn never_came(&self) -> TaskList {
+        let came_lately = |rank: &u32| {
+            self.seats[*rank].gave_up.is_some_and(|at| self.now - at < self.rules.heartbeat_timeout)
+        };
+        let (gave_up, never_came): (Vec<_>, Vec<_>) = self.absent_ranks().into_iter().partition(came_lately);
+        self.rules.layout.names(if never_came.is_empty() { gave_up } else { never_came })
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::answer::Answer;
 use super::combine::Contribution;
 use super::dispatch::Outcome;
-use super::rounds::{ROLL_CALL, RoundKey, SeriesName};
+use super::series::{ROLL_CALL, RoundKey, SeriesName};
 use super::{CallId, State};
 use crate::error::{Error, Result, error};
 use crate::ranks::RankSet;

@@ -14,6 +14,7 @@ mod preemption;
 mod queues;
 mod rounds;
 mod seats;
+mod series;
 mod shutdown;
 mod slots;
 mod store;
@@ -95,7 +96,7 @@ pub enum Phase {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Call(CallId),
-    Round(rounds::RoundKey),
+    Round(series::RoundKey),
     Shutdown,
 }
 
@@ -114,7 +115,7 @@ pub struct State {
     clients: clients::Clients,
     seats: seats::Seats,
     shutdown_began: Option<Time>,
-    rounds: rounds::Rounds,
+    rounds: series::Rounds,
     rosters: live::Rosters,
     preemption: preemption::Preemption,
     store: store::Store,

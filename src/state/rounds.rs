@@ -8,28 +8,16 @@ use super::answer::Answer;
 use super::combine::{Contribution, check_contribution, combine, disagreement};
 use super::dispatch::Outcome;
 use super::seats::Standing;
+use super::series::{ROLL_CALL, Round, RoundKey, SeriesName, history_cost};
 use super::slots::Wait;
-use super::{CallId, ClientId, State, Time, Timer};
-use crate::budget::{Charge, Payload};
-use crate::error::{Error, Reason, Result, error};
+use super::{CallId, ClientId, State, Timer};
+use crate::budget::Payload;
+use crate::error::{Error, Result, error};
 use crate::limits::check_name;
 use crate::ranks::RankSet;
-use crate::text::{quoted, show_duration};
+use crate::text::show_duration;
 use crate::topology::Topology;
 use crate::wire::{Operation, Reply, Scope, decode_topology, split_payload};
-
-/// What a series of rounds is known by. A one-shot barrier is known by its name alone.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SeriesName {
-    pub scope: Scope,
-    pub name: String,
-    pub members: RankSet,
-}
-
-pub type RoundKey = Arc<SeriesName>;
-
-/// The scope of the call that forms a live group. Real rosters count from 1.
-pub const ROLL_CALL: Scope = Scope::Live { roster: 0 };
 
 /// A task's request to take part in a round.
 pub struct Arrival {
@@ -38,93 +26,6 @@ pub struct Arrival {
     pub members: RankSet,
     pub operation: Operation,
     pub timeout: Duration,
-}
-
-pub struct Round {
-    pub members: RankSet,
-    pub since: Time,
-    deadline: Option<Time>,
-    pub arrivals: BTreeMap<u32, Contribution>,
-}
-
-/// What outlives a round. A reusable series whose members are in step has none, and takes no memory.
-struct History {
-    /// `None` for a one-shot barrier that passed.
-    failure: Option<Error>,
-    members: RankSet,
-    /// For each member that missed failed rounds, how many it has yet to arrive for.
-    behind: BTreeMap<u32, u64>,
-    _charge: Option<Charge>,
-}
-
-#[derive(Default)]
-pub struct Rounds {
-    pub open: BTreeMap<RoundKey, Round>,
-    past: BTreeMap<RoundKey, History>,
-    devices: Option<Answer>,
-}
-
-impl Rounds {
-    /// A replacement owes nothing for the rounds that its predecessor missed.
-    pub fn forgive(&mut self, rank: u32) {
-        self.past.retain(|key, history| {
-            history.behind.remove(&rank);
-            key.scope == Scope::OneShot || !history.behind.is_empty()
-        });
-    }
-
-    pub fn forget_history(&mut self, scope: Scope) {
-        self.past.retain(|key, _| key.scope != scope);
-    }
-
-    pub fn open_keys(&self, chosen: impl Fn(&SeriesName, &Round) -> bool) -> Vec<RoundKey> {
-        self.open.iter().filter(|(key, round)| chosen(key, round)).map(|(key, _)| key.clone()).collect()
-    }
-
-    /// The outcome of a round that was over before this task arrived for it.
-    fn late_outcome(&mut self, key: &RoundKey, rank: u32, members: &RankSet) -> Option<Result<Answer>> {
-        if let Some(answer) = self.devices.as_ref().filter(|_| key.scope == Scope::Devices) {
-            return Some(Ok(answer.clone()));
-        }
-        let history = self.past.get_mut(key)?;
-        let failure = history.failure.clone().map(|error| Err(error.with_reason(Reason::Late)));
-        if key.scope == Scope::OneShot {
-            return failure.or(Some(match history.members == *members && members.contains(rank) {
-                true => Ok(Answer::done()),
-                false => Err(error!(
-                    InvalidArgument,
-                    "the barrier {} has passed among other tasks",
-                    quoted(&key.name)
-                )),
-            }));
-        }
-        let owed = history.behind.get_mut(&rank)?;
-        *owed -= 1;
-        if *owed == 0 {
-            history.behind.remove(&rank);
-        }
-        if history.behind.is_empty() {
-            self.past.remove(key);
-        }
-        failure
-    }
-}
-
-impl SeriesName {
-    /// `the barrier "loaded"`, for messages.
-    pub fn title(&self, operation: Option<&Operation>) -> String {
-        match self.scope {
-            Scope::Devices => "the device exchange".to_owned(),
-            ROLL_CALL => "the live group".to_owned(),
-            _ => format!("the {} {}", operation.map_or("barrier", super::combine::kind), quoted(&self.name)),
-        }
-    }
-}
-
-impl Round {
-    pub fn operation(&self) -> Option<&Operation> {
-        self.arrivals.values().next().map(|first| &first.operation)
-    }
 }
 
 impl State {
@@ -256,7 +157,9 @@ impl State {
         self.counters.rounds_passed += u64::from(answers.is_ok());
         self.counters.rounds_failed += u64::from(answers.is_err());
         match (key.scope, &answers) {
-            (Scope::OneShot, _) => _ = self.remember(key, round.members, answers.as_ref().err().cloned()),
+            (Scope::OneShot, _) => {
+                self.rounds.remember(key, round.members, answers.as_ref().err().cloned(), &[], &self.budget)
+            }
             (Scope::Devices, Ok(answers)) => self.rounds.devices = Some(answers.for_place(0)),
             _ => {}
         }
@@ -264,19 +167,6 @@ impl State {
         for (place, contribution) in round.arrivals.values().enumerate() {
             self.resolve(contribution.call, answers.for_place(place));
         }
-    }
-
-    fn remember(&mut self, key: &RoundKey, members: RankSet, failure: Option<Error>) -> &mut History {
-        let cost = history_cost(key, &members) + failure.as_ref().map_or(0, |error| error.message().len());
-        let fresh = || History {
-            failure: None,
-            members,
-            behind: BTreeMap::new(),
-            _charge: self.budget.overdraw(cost).ok(),
-        };
-        let history = self.rounds.past.entry(key.clone()).or_insert_with(fresh);
-        history.failure = failure;
-        history
     }
 
     /// Gives `error` to the round's waiters now, and to its other members when they come.
@@ -291,7 +181,7 @@ impl State {
         self.counters.rounds_failed += 1;
         let arrivals = self.close_round(key).map(|round| round.arrivals).unwrap_or_default();
         if key.scope == Scope::OneShot {
-            self.remember(key, members, Some(error.clone()));
+            self.rounds.remember(key, members, Some(error.clone()), &[], &self.budget);
         } else if key.scope != ROLL_CALL {
             let is_due = |rank: &u32| {
                 !arrivals.contains_key(rank)
@@ -300,8 +190,7 @@ impl State {
             };
             let due: Vec<u32> = members.iter().filter(is_due).collect();
             if !due.is_empty() {
-                let history = self.remember(key, members, Some(error.clone()));
-                due.into_iter().for_each(|rank| *history.behind.entry(rank).or_default() += 1);
+                self.rounds.remember(key, members, Some(error.clone()), &due, &self.budget);
             }
         }
         let answer = Answer::from(error.clone());
@@ -372,7 +261,7 @@ impl State {
             name: self.round_name(name)?,
             members: RankSet::default(),
         });
-        if self.rounds.past.contains_key(&key) {
+        if self.rounds.has_ended(&key) {
             return Err(error!(FailedPrecondition, "{} has already ended", key.title(None)));
         }
         self.budget.overdraw(history_cost(&key, &key.members))?;
@@ -392,8 +281,4 @@ impl State {
         )
         .ok()
     }
-}
-
-fn history_cost(key: &SeriesName, members: &RankSet) -> usize {
-    256 + key.name.len() + 24 * members.runs().len()
 }

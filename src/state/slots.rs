@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::answer::Answer;
-use super::rounds::RoundKey;
+use super::series::RoundKey;
 use super::store_waits::KeyWait;
 use super::watches::Watcher;
 use super::{ClientId, State, Time, Timer};

@@ -9,7 +9,7 @@ use coordination_service::Code::*;
 use coordination_service::{Agent, AgentState, Error, Store, TaskState, testing};
 use crossbeam_channel::unbounded;
 
-use crate::support::raw::{Raw, text};
+use crate::support::raw::Raw;
 use crate::support::relay::Relay;
 use crate::support::*;
 
@@ -141,8 +141,11 @@ fn with_raw_task(grace: u64, heartbeat: u64, scenario: impl FnOnce(Raw, &Agent))
         let joining = scope.spawn(|| agent.connect());
         await_parked(&coordinator, 1);
         let control = Raw::welcomed(coordinator.address(), 7, Some(1), None);
-        let join = [&[0x10], &text("h")[..], &[0; 4], &[0], &[0xff; 8]].concat();
-        assert_eq!(Raw::welcomed(coordinator.address(), 7, Some(1), Some(0)).request(1, &join, &[])[0], 0x87);
+
+        assert_eq!(
+            Raw::welcomed(coordinator.address(), 7, Some(1), Some(0)).request(1, &raw::join(), &[])[0],
+            0x87
+        );
         joining.join().unwrap().unwrap();
         scenario(control, &agent);
     });

@@ -155,6 +155,22 @@ fn while_forming_the_newer_process_takes_the_place_and_a_death_only_withdraws() 
 }
 
 #[test]
+fn a_coordinator_that_stops_while_forming_says_who_never_came() {
+    let coordinator = serve(tasks(3));
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| unconnected(&coordinator, 1).connect());
+        await_parked(&coordinator, 1);
+        fails(
+            Agent::builder(coordinator.address(), 0).connect_timeout(ms(200)).connect(),
+            DeadlineExceeded,
+            &[],
+        );
+        coordinator.stop();
+        fails(waiting.join().unwrap(), Unavailable, &["stopped", "lacked worker:2"]);
+    });
+}
+
+#[test]
 fn a_live_holder_keeps_its_place() {
     let (coordinator, [holder]) = cluster();
     fails(
@@ -172,11 +188,11 @@ fn a_replaced_process_that_wakes_changes_nothing() {
     let _control = Raw::welcomed(coordinator.address(), 7, Some(0), None);
     let mut old = Raw::welcomed(coordinator.address(), 7, Some(0), Some(0));
     let (other, newcomer) = (Agent::builder(relay.address, 1).build().unwrap(), unconnected(&coordinator, 0));
-    let join = [&[0x10], &text("h")[..], &[0; 4], &[0], &[0xff; 8]].concat();
+
     let write = [&[0x25], &text("keep/n")[..], &1u64.to_be_bytes()].concat();
     thread::scope(|scope| {
         let joining = scope.spawn(|| other.connect());
-        assert_eq!(old.request(1, &join, &[])[0], 0x87);
+        assert_eq!(old.request(1, &raw::join(), &[])[0], 0x87);
         let applied = old.request(2, &write, &[]);
         joining.join().unwrap().unwrap();
         // The old process never beats, so it does not answer the newcomer's probe.

@@ -137,6 +137,18 @@ fn a_pause_of_ones_own_is_not_anothers_silence() {
 }
 
 #[test]
+fn a_task_that_was_paused_while_it_waited_to_join_registers_again() {
+    let coordinator = serve(tasks(2).heartbeat_timeout(ms(1000)));
+    let paused = start_actor(coordinator.address(), 0, "shutdown");
+    await_parked(&coordinator, 1);
+    paused.signal(Signal::STOP);
+    await_parked(&coordinator, 0);
+    paused.signal(Signal::CONT);
+    Agent::builder(coordinator.address(), 1).connect_timeout(LONG).connect().unwrap().shutdown().unwrap();
+    paused.finish(0);
+}
+
+#[test]
 fn signals_neither_cut_a_wait_short_nor_prolong_it() {
     let coordinator = serve(tasks(1));
     let [mut actor] = joined(coordinator.address(), ["signals; get done; shutdown"]);

@@ -62,6 +62,22 @@ fn a_replacement_takes_over_the_round_but_not_the_claims() {
 }
 
 #[test]
+fn a_task_that_dies_in_shutdown_takes_its_deadline_with_it() {
+    let coordinator = serve(
+        tasks(2).recoverable("worker").wait_for_all(false).shutdown_timeout(ms(1000)).reconnect_grace(ms(0)),
+    );
+    let working = Agent::builder(coordinator.address(), 0).connect().unwrap();
+    let control = raw::Raw::welcomed(coordinator.address(), 7, Some(1), None);
+    let mut call = raw::Raw::welcomed(coordinator.address(), 7, Some(1), Some(0));
+    call.request(1, &raw::join(), &[]);
+    std::io::Write::write_all(&mut call.0, &raw::frame(&[0, 0, 0, 0, 0, 0, 0, 2, 0x11], &[])).unwrap();
+    await_parked(&coordinator, 1);
+    drop(control);
+    fails(working.store().get("never", ms(1200)), DeadlineExceeded, &["never"]);
+    working.shutdown().unwrap();
+}
+
+#[test]
 fn only_the_marked_job_is_recoverable() {
     let coordinator = serve(tasks(1).job("ps", 1).recoverable("worker"));
     let mut agents =

@@ -26,7 +26,13 @@ BUGS = [
     ),
     ("watchers miss deletes", 3, "state/store.rs", "self.publish(key, None);", ""),
     ("the coordinator's own pause counts", 4, "clock.rs", "self.paused += now.saturating_sub(self.promised);", ""),
-    ("tasks are not told the root cause", 5, "state/failure.rs", "client.failure = Some(cause.clone());", "let _ = client;"),
+    (
+        "tasks are not told the root cause",
+        5,
+        "state/failure.rs",
+        "client.failure = Some(cause.clone());",
+        "let _ = client;",
+    ),
     ("a dead process may still write", 6, "state/dispatch.rs", "return Err(refusal.clone());", "let _ = refusal;"),
     ("a get that ends stays filed", 7, "state/slots.rs", "self.key_waiters.remove(&wait, call)", "drop(wait)"),
 ]

@@ -37,12 +37,16 @@ def browse(url: str, scratch: str, *action: str) -> str:
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={scratch}", "--virtual-time-budget=800"]
     flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-    return subprocess.run(["chromium", *flags, *action, url], capture_output=True, text=True, timeout=90, check=True).stdout
+    return subprocess.run(
+        ["chromium", *flags, *action, url], capture_output=True, text=True, timeout=90, check=True
+    ).stdout
 
 
 def stuck_job(name_at_11: str, check: Callable[[str, str, str], object]) -> None:
     options = ["serve", "--tasks", str(TASKS), "--bind", "127.0.0.1:0", "--http", "127.0.0.1:0"]
-    server = subprocess.Popen([COORDINATOR, *options], env={"COORDINATOR_TOKEN": TOKEN}, stderr=subprocess.PIPE, text=True)
+    server = subprocess.Popen(
+        [COORDINATOR, *options], env={"COORDINATOR_TOKEN": TOKEN}, stderr=subprocess.PIPE, text=True
+    )
     try:
         address, pages = (re.search(r"127\.0\.0\.1:\d+", server.stderr.readline())[0] for _ in range(2))
         for rank in range(TASKS):
@@ -50,9 +54,7 @@ def stuck_job(name_at_11: str, check: Callable[[str, str, str], object]) -> None
         request = urllib.request.Request(f"http://{pages}/metrics", headers={"Authorization": f"Bearer {TOKEN}"})
         opener, deadline = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic() + 50
         stuck = f'"running"}} 1\ncoordinator_tasks{{condition="waiting"}} {TASKS - 1}\n'
-        while stuck not in (
-            metrics := opener.open(request, timeout=10).read().decode()
-        ):
+        while stuck not in (metrics := opener.open(request, timeout=10).read().decode()):
             assert time.monotonic() < deadline, metrics
             time.sleep(0.2)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:

@@ -14,6 +14,8 @@ use std::time::Duration;
 use self::world::World;
 use super::Rules;
 use crate::layout::Layout;
+use crate::task::TaskId;
+use crate::wire::Hello;
 
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(2);
 const GRACE: Duration = Duration::from_millis(400);
@@ -35,6 +37,21 @@ fn rules(tasks: usize, recoverable: bool) -> Rules {
         limits: Default::default(),
         devices_timeout: None,
         single_generation: false,
+    }
+}
+
+fn hello(client: u64, rank: Option<u32>, attempt: u64, ticket: Option<u64>) -> Hello {
+    let (task, resume) =
+        (rank.map(|rank| TaskId::new("worker", rank as usize)), ticket.map(|ticket| (1, ticket)));
+    Hello {
+        versions: (1, 1),
+        nonce: [0; 16],
+        run_id: String::new(),
+        client,
+        task,
+        slot: None,
+        attempt,
+        resume,
     }
 }
 

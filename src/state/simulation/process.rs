@@ -6,12 +6,11 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
 use super::checker::Checker;
-use super::{HEARTBEAT_TIMEOUT, ms};
+use super::{HEARTBEAT_TIMEOUT, hello, ms};
 use crate::error::{Code, Reason, Result};
 use crate::ranks::RankSet;
 use crate::state::{Answer, ClientId, Time};
 use crate::sync_point::SyncPoints;
-use crate::task::TaskId;
 use crate::wire::{
     Beat, Hello, Mark, OpenSection, Operation, Pulse, Reply, Request, Scope, Terms, WriteMode,
 };
@@ -94,19 +93,8 @@ impl Process {
         self.outbox.extend(orderly.then_some((self.control, ToServer::Close)));
         self.attempts += 1;
         (self.control, self.is_welcomed) = (self.attempts, false);
-        let task = self.rank.map(|rank| TaskId::new("worker", rank as usize));
-        let (client, attempt, resume) = (self.id, self.control, self.ticket.map(|ticket| (1, ticket)));
-        let hello = Hello {
-            versions: (1, 1),
-            nonce: [0; 16],
-            run_id: String::new(),
-            client,
-            task,
-            slot: None,
-            attempt,
-            resume,
-        };
-        self.outbox.push((attempt, ToServer::Hello(hello)));
+        self.outbox
+            .push((self.control, ToServer::Hello(hello(self.id, self.rank, self.control, self.ticket))));
     }
 
     /// What is already on the old connection may still arrive, even after the resend.

@@ -5,12 +5,11 @@ use std::collections::VecDeque;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
-use super::rules;
+use super::{hello, rules};
 use crate::budget::Payload;
 use crate::state::{CallId, State, Time};
 use crate::sync_point::{Agreement, Proposal, SyncPoints};
-use crate::task::TaskId;
-use crate::wire::{Beat, Hello, Request};
+use crate::wire::{Beat, Request};
 
 #[derive(Default)]
 struct Task {
@@ -25,18 +24,7 @@ struct Task {
 fn formed(size: usize) -> State {
     let mut state = State::new(rules(size, false));
     for client in 0..size as u64 {
-        let task = Some(TaskId::new("worker", client as usize));
-        let hello = Hello {
-            versions: (1, 1),
-            nonce: [0; 16],
-            run_id: String::new(),
-            client,
-            task,
-            slot: None,
-            attempt: 0,
-            resume: None,
-        };
-        state.attach(Time::ZERO, &hello).unwrap();
+        state.attach(Time::ZERO, &hello(client, Some(client as u32), 0, None)).unwrap();
         let join = Request::Join { host: String::new(), pid: 0, stated: None, timeout: Time::MAX };
         state.call(Time::ZERO, CallId { client, slot: 0 }, 1, join, Ok(Payload::new(vec![], state.budget())));
     }

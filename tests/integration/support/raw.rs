@@ -37,6 +37,11 @@ pub fn hello(versions: [u16; 2], client: u64, index: Option<u32>, slot: Option<u
     frame(&parts.concat(), &[])
 }
 
+/// A request to join that expects no particular cluster, and waits without limit.
+pub fn join() -> Vec<u8> {
+    [&[0x10], &text("h")[..], &[0; 4], &[0], &[0xff; 8]].concat()
+}
+
 impl Raw {
     pub fn send(address: SocketAddr, bytes: &[u8]) -> Raw {
         let mut stream = TcpStream::connect(address).unwrap();

@@ -1,0 +1,163 @@
+"""Runs this coordinator, XLA's, TCPStore and bare TCP in turn, and prints medians, spreads and ratios.
+
+    python3 benches/compare.py [--xla PYTHON] [--tcpstore PYTHON] [--runs N] [--chart FILE.svg]
+
+Each PYTHON is an interpreter that has that peer (jaxlib, torch); a peer that is not installed is skipped.
+As root, every measurement gets a network namespace of its own with only loopback.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+HERE = Path(__file__).resolve().parent
+MODULES = {"tcpstore": "torch.distributed", "xla": "jaxlib._jax"}
+TITLES = {"ours": "ours", "tcpstore": "TCPStore", "xla": "XLA", "floor": "floor"}
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    workload: str
+    tasks: int
+    unit: str
+    # How many times faster than each peer, and at most how many times slower than the floor, we mean to be.
+    goals: tuple[tuple[str, float], ...]
+    floor_workload: str = ""
+
+
+ROWS = [
+    Row("get", "get", 1, "µs", (("tcpstore", 1.5), ("xla", 8), ("floor", 1.2)), "pingpong"),
+    Row("bulk, 3 MiB", "bulk", 1, "MiB/s", (("tcpstore", 2), ("xla", 3))),
+    Row("barrier, 64", "barrier", 64, "ms", (("tcpstore", 1.4), ("xla", 3), ("floor", 1.25)), "barrier-each"),
+    Row("barrier, 1,024", "barrier", 1024, "ms", (("tcpstore", 2), ("xla", 3), ("floor", 1.25)), "barrier-each"),
+    Row("join, 1,024", "join", 1024, "ms", (("tcpstore", 1.2), ("xla", 1.8))),
+    Row("allgather, 1,024", "allgather", 1024, "ms", (("tcpstore", 1.5), ("xla", 10))),
+    Row("kill noticed", "crash", 8, "ms", (("xla", 8),)),
+]
+GROWTH = [(name, 400, 4000) for name in ("join", "barrier", "subset", "timeout")] + [("get", 100_000, 1_000_000)]
+
+Figures = dict[tuple[Row, str], list[float]]
+
+
+def build() -> dict[str, str]:
+    command = ["cargo", "bench", "--no-run", "--bench", "load", "--bench", "floor", "--message-format", "json"]
+    output = subprocess.run(command, cwd=HERE, stdout=subprocess.PIPE, text=True, check=True).stdout
+    artifacts = (json.loads(line) for line in output.splitlines())
+    return {artifact["target"]["name"]: artifact["executable"] for artifact in artifacts if artifact.get("executable")}
+
+
+def measure(*command: object) -> float:
+    isolation = [HERE / "loopback-only"] if os.geteuid() == 0 else []
+    run = subprocess.run([str(word) for word in (*isolation, *command)], capture_output=True, text=True, timeout=600)
+    if run.returncode != 0:
+        sys.exit(f"{command} failed:\n{run.stderr[-2000:]}")
+    # A peer that never notices a kill gives null.
+    return float(json.loads(run.stdout.splitlines()[0])["value"] or math.inf)
+
+
+def is_installed(peer: str, python: str) -> bool:
+    try:
+        return subprocess.run([python, "-c", f"import {MODULES[peer]}"], capture_output=True).returncode == 0
+    except OSError:
+        return False
+
+
+def shown(values: list[float]) -> str:
+    low, middle, high = (
+        f"{value:,.{max(0, 2 - int(math.log10(value)))}f}" if value < math.inf else "never"
+        for value in (min(values), median(values), max(values))
+    )
+    return f"{middle} ({low}–{high})"
+
+
+def slowness(figures: Figures, row: Row, contender: str) -> float:
+    """The contender's time as a multiple of ours."""
+    ratio = median(figures[row, contender]) / median(figures[row, "ours"])
+    return 1 / ratio if row.unit == "MiB/s" else ratio
+
+
+def print_tables(figures: Figures) -> None:
+    print("| Workload | Ours | TCPStore | XLA | Floor |\n|---|---|---|---|---|")
+    for row in ROWS:
+        cells = (shown(figures[row, name]) if (row, name) in figures else "" for name in TITLES)
+        print(f"| {row.title}, {row.unit} | {' | '.join(cells)} |")
+    print("\n| Workload | Faster than TCPStore | Faster than XLA | Slower than the floor |\n|---|---|---|---|")
+    for row in ROWS:
+        verdicts = dict.fromkeys(("tcpstore", "xla", "floor"), "")
+        for name, goal in (pair for pair in row.goals if (row, pair[0]) in figures):
+            ratio = slowness(figures, row, name) ** (-1 if name == "floor" else 1)
+            is_met = ratio <= goal if name == "floor" else ratio >= goal
+            verdicts[name] = f"{ratio:.2f}× (goal {goal:g}{'' if is_met else ', **missed**'})"
+        print(f"| {row.title} | {' | '.join(verdicts.values())} |")
+
+
+def chart(figures: Figures) -> str:
+    colours = {"ours": "#0969da", "tcpstore": "#e08a00", "xla": "#8250df", "floor": "#8c959f"}
+    shapes, y = (
+        ['<text x="10" y="20" font-weight="bold">Time as a multiple of ours (log scale; shorter is better)</text>'],
+        34,
+    )
+    for row in ROWS:
+        shapes.append(f'<text x="10" y="{y + 11}">{row.title}</text>')
+        for name in (name for name in TITLES if (row, name) in figures):
+            ratio = min(slowness(figures, row, name), 100)
+            width = max(1, round(60 * math.log2(2 * ratio)))
+            shapes.append(f'<rect x="130" y="{y}" width="{width}" height="13" fill="{colours[name]}"/>')
+            shapes.append(f'<text x="{136 + width}" y="{y + 11}">{TITLES[name]} {ratio:.1f}×</text>')
+            y += 16
+        y += 10
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{y}" font-family="sans-serif" font-size="12">'
+    return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *shapes, "</svg>\n"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for peer in MODULES:
+        parser.add_argument(f"--{peer}", default=sys.executable, metavar="PYTHON")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--chart", type=Path)
+    args = parser.parse_args()
+    if args.runs < 1:
+        parser.error("--runs must be at least 1")
+    programs, pythons = build(), {peer: getattr(args, peer) for peer in MODULES}
+    for peer in MODULES:
+        if not is_installed(peer, pythons[peer]):
+            print(f"Skipping {TITLES[peer]}: {pythons.pop(peer)} cannot import {MODULES[peer]}.")
+
+    figures: Figures = defaultdict(list)
+    growth: dict[tuple[str, int], list[float]] = defaultdict(list)
+    for run in range(args.runs):
+        print(f"run {run + 1} of {args.runs}", file=sys.stderr)
+        for row in ROWS:
+            figures[row, "ours"].append(measure(programs["load"], row.workload, row.tasks))
+            if row.floor_workload:
+                figures[row, "floor"].append(measure(programs["floor"], row.floor_workload, row.tasks))
+            for peer in (name for name, _ in row.goals if name in pythons):
+                options = ["--peer", peer, "--workload", row.workload, "--tasks", row.tasks]
+                options += ["--heartbeat", 10] if row.workload == "crash" else []
+                figures[row, peer].append(measure(pythons[peer], HERE / "peers.py", *options))
+        for workload, *sizes in GROWTH:
+            for size in sizes:
+                growth[workload, size].append(measure(programs["load"], workload, size))
+
+    print_tables(figures)
+    print("\n| Workload | Small | Ten times larger | Growth |\n|---|---|---|---|")
+    for workload, small, large in GROWTH:
+        before, after = growth[workload, small], growth[workload, large]
+        unit = "keys, µs" if workload == "get" else "tasks, ms"
+        ratio = median(after) / median(before)
+        print(f"| {workload}, from {small:,} {unit} | {shown(before)} | {shown(after)} | {ratio:.1f}× |")
+    if args.chart:
+        args.chart.write_text(chart(figures))
+
+
+if __name__ == "__main__":
+    main()
