@@ -83,3 +83,8 @@ pub use server::{Coordinator, CoordinatorBuilder};
 pub use task::{IntoTask, TaskId, TaskState, TaskStatus};
 pub use topology::{Device, GlobalDevice, Topology};
 pub use wire::Reduction;
+
+/// Runs the guide's code as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+struct Guide;

@@ -1,0 +1,67 @@
+# It needs a Secret named "coordinator" with the key "token", and your own image. See launchers.md.
+apiVersion: v1
+kind: Service
+metadata:
+  name: coordinator
+spec:
+  # Headless, so that no proxy stands between a task and the coordinator.
+  clusterIP: None
+  selector: {app: coordinator}
+  ports:
+    - {name: tasks, port: 7470}
+    - {name: status, port: 7471}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: coordinator
+spec:
+  replicas: 1
+  # Two coordinators at once would each get some of the tasks.
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app: coordinator}
+  template:
+    metadata:
+      labels: {app: coordinator}
+    spec:
+      enableServiceLinks: false
+      containers:
+        - name: coordinator
+          image: YOUR_IMAGE
+          command: [coordinator, serve, --tasks, "8", --bind, "[::]:7470", --http, "[::]:7471"]
+          env:
+            - name: COORDINATOR_TOKEN
+              valueFrom:
+                secretKeyRef: {name: coordinator, key: token}
+          readinessProbe:
+            httpGet: {path: /healthz, port: 7471}
+          livenessProbe:
+            httpGet: {path: /healthz, port: 7471}
+            timeoutSeconds: 5
+            failureThreshold: 6
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  completionMode: Indexed
+  completions: 8
+  parallelism: 8
+  # One failure ends all eight pods, so this allows three restarts.
+  backoffLimit: 24
+  template:
+    spec:
+      restartPolicy: Never
+      enableServiceLinks: false
+      containers:
+        - name: task
+          image: YOUR_IMAGE
+          command: [./program]
+          env:
+            - {name: COORDINATOR_ADDRESS, value: "coordinator:7470"}
+            - {name: COORDINATOR_TASKS, value: "8"}
+            - name: COORDINATOR_TOKEN
+              valueFrom:
+                secretKeyRef: {name: coordinator, key: token}
