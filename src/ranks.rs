@@ -12,6 +12,7 @@ pub struct Run {
 }
 
 impl Run {
+    #[inline]
     fn last(&self) -> u32 {
         self.first + (self.count - 1) * self.step
     }
@@ -48,6 +49,7 @@ impl RankSet {
     }
 
     /// Adds a rank above all that are present.
+    #[inline]
     fn push(&mut self, rank: u32) {
         self.len += 1;
         match self.runs.last_mut() {
@@ -69,6 +71,7 @@ impl RankSet {
         self.len == 0
     }
 
+    #[inline]
     pub fn last(&self) -> Option<u32> {
         self.runs.last().map(Run::last)
     }
@@ -92,11 +95,18 @@ impl RankSet {
 
 impl FromIterator<u32> for RankSet {
     fn from_iter<I: IntoIterator<Item = u32>>(ranks: I) -> RankSet {
-        let mut ranks: Vec<u32> = ranks.into_iter().collect();
-        ranks.sort_unstable();
-        ranks.dedup();
-        let mut set = RankSet::default();
-        ranks.into_iter().for_each(|rank| set.push(rank));
+        // Most lists ascend, and need no copy.
+        let (mut set, mut unordered) = (RankSet::default(), Vec::new());
+        ranks.into_iter().for_each(|rank| match set.last() {
+            Some(last) if last >= rank => unordered.push(rank),
+            _ => set.push(rank),
+        });
+        if !unordered.is_empty() {
+            unordered.extend(std::mem::take(&mut set).iter());
+            unordered.sort_unstable();
+            unordered.dedup();
+            unordered.into_iter().for_each(|rank| set.push(rank));
+        }
         set
     }
 }

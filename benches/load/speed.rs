@@ -8,6 +8,8 @@ use coordination_service::{Agent, Store};
 use crate::harness::{Server, TIMEOUT, go, median, moments, now, report};
 use crate::tasks::BARRIER_TIMEOUT;
 
+const ROUND_TRIPS: usize = 20_000;
+
 /// The median seconds of a step on one task, after a tenth as many for warming up.
 fn solo(count: usize, prepare: impl FnOnce(&Store), mut step: impl FnMut(&Store)) -> f64 {
     let server = Server::start(1);
@@ -30,11 +32,11 @@ pub fn get(keys: usize) {
     let step = |store: &Store| {
         assert_eq!(store.get(format!("key{}", rand::random_range(0..keys)), TIMEOUT).unwrap().len(), 64)
     };
-    report("get", keys, 1e6 * solo(3000, fill, step), "us");
+    report("get", keys, 1e6 * solo(ROUND_TRIPS, fill, step), "us");
 }
 
 pub fn set(_: usize) {
-    report("set", 1, 1e6 * solo(3000, |_| (), |store| store.set("key", [0; 64]).unwrap()), "us");
+    report("set", 1, 1e6 * solo(ROUND_TRIPS, |_| (), |store| store.set("key", [0; 64]).unwrap()), "us");
 }
 
 pub fn bulk(_: usize) {

@@ -42,7 +42,7 @@ fn churn(agent: &Agent) -> Result<()> {
 
 fn play(role: &str, agent: &Agent, began: f64) -> Result<Vec<f64>> {
     let (rank, size, joined) = (agent.rank(), agent.world_size(), now());
-    let barriers = (4096 / size).clamp(4, 200);
+    let barriers = (32_768 / size).clamp(8, 2000);
     match role {
         "join" => Ok(vec![began, joined]),
         "barrier" => rounds(barriers, |name| agent.wait_at_barrier(name, TIMEOUT)),

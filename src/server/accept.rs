@@ -1,11 +1,11 @@
 //! The accept loop: a thread for each connection, and a bound on what the unidentified can hold.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io::ErrorKind;
 use std::net::{Shutdown, TcpListener};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
@@ -103,7 +103,7 @@ impl Acceptor {
             door,
             busy,
             threads,
-            spares: Vec::new(),
+            spares: VecDeque::new(),
             log: Throttle::default(),
         };
         Ok(Acceptor {
@@ -138,12 +138,19 @@ impl Spare {
     fn start(serve: impl Fn(&Visitor) + Send + 'static) -> Result<Spare> {
         let visitor = Arc::new(OnceLock::<Option<Visitor>>::new());
         let awaited = visitor.clone();
-        let thread = spawn("coord-conn", Some(SMALL_STACK), move || awaited.wait().iter().for_each(serve))?;
+        let thread = spawn("coord-conn", Some(SMALL_STACK), move || {
+            // Not `OnceLock::wait`, whose wake-all makes the kernel search through the other spares.
+            while awaited.get().is_none() {
+                thread::park();
+            }
+            awaited.get().into_iter().flatten().for_each(serve);
+        })?;
         Ok(Spare { visitor, thread })
     }
 
     fn give(self, visitor: Option<Visitor>) -> JoinHandle<()> {
         let _ = self.visitor.set(visitor);
+        self.thread.thread().unpark();
         self.thread
     }
 }
@@ -154,7 +161,8 @@ struct Loop {
     busy: Vec<u8>,
     threads: Threads,
     /// Started while the loop is idle, since that is much of what a join would cost.
-    spares: Vec<Spare>,
+    /// The oldest is used first, which is the one that the kernel finds first.
+    spares: VecDeque<Spare>,
     log: Throttle,
 }
 
@@ -199,7 +207,7 @@ impl Loop {
         }
         self.shared.unidentified.lock().insert(serial, (connection.clone(), Instant::now()));
         let visitor = Visitor { connection: connection.clone(), serial, shared: self.shared.clone() };
-        match self.spares.pop().map_or_else(|| Spare::start(serve), Ok) {
+        match self.spares.pop_front().map_or_else(|| Spare::start(serve), Ok) {
             Ok(spare) => _ = self.threads.running.insert(serial, spare.give(Some(visitor))),
             Err(error) => {
                 drop(visitor);

@@ -4,14 +4,14 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::connection::Connection;
+use super::connection::{Connection, Delivery};
 use super::hub::Hub;
 use crate::budget::Payload;
 use crate::error::{Result, error};
 use crate::limits::{FIELD_BYTES, FRAME_BYTES, check_value, heartbeat_interval};
 use crate::net::{Patient, is_timeout};
 use crate::state::{Answer, CallId, Step};
-use crate::wire::{FrameReader, Reply, Request, decode, small_frame, write_frame};
+use crate::wire::{FrameReader, Reply, Request, decode, small_frame};
 
 pub fn serve(
     hub: &Hub,
@@ -32,7 +32,7 @@ pub fn serve(
             Ok((Ok((sequence, request)), payload)) => hub.apply(|core, now| {
                 let attached = core.registry.current((call.client, Some(call.slot)), connection)?;
                 let step = core.state.call(now, call, sequence, request, payload);
-                attached.parked = matches!(step, Step::Park);
+                attached.parked = matches!(step, Step::Park).then_some(now);
                 Some(step)
             }),
             Ok((Err(undecodable), _)) => Some(Step::Reply(undecodable.into())),
@@ -46,18 +46,18 @@ pub fn serve(
                 return Err(error);
             }
         };
-        let answer = match step {
+        let delivery = match step {
             None => break,
-            Some(Step::Reply(answer)) => answer,
+            Some(Step::Reply(answer)) => Delivery { answer, sent: 0 },
             Some(Step::Park) => loop {
                 match connection.park(interval) {
-                    Some(answer) => break answer,
+                    Some(delivery) => break delivery,
                     None if connection.is_retired() => return Ok(()),
                     None => socket.write_all(&small_frame(&Reply::Waiting))?,
                 }
             },
         };
-        write_frame(&mut socket, answer.head(), answer.payload())?;
+        delivery.finish(&mut socket)?;
     }
     Ok(())
 }

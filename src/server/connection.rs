@@ -1,6 +1,6 @@
 //! One accepted socket, as other threads see it: they can wake its thread, post to it, or end it.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
@@ -9,6 +9,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::net::send_now;
 use crate::state::Answer;
+use crate::wire::write_frame;
 
 /// A client that leaves this much unread on its control connection is cut, and may resume.
 const OUTBOX_BYTES: usize = 1 << 20;
@@ -18,9 +19,29 @@ pub struct Connection {
     pub peer: SocketAddr,
     /// Set once its end is not the peer's own orderly close.
     retired: AtomicBool,
-    mailbox: Mutex<Option<Answer>>,
+    mailbox: Mutex<Mailbox>,
     woken: Condvar,
     outbox: Mutex<Outbox>,
+}
+
+/// An answer, of whose frame the first `sent` bytes have gone already.
+pub struct Delivery {
+    pub answer: Answer,
+    pub sent: usize,
+}
+
+impl Delivery {
+    pub fn finish(self, sink: &mut impl Write) -> io::Result<()> {
+        let (head, rest) = self.answer.frame();
+        write_frame(sink, &head[self.sent..], rest.iter().map(|part| &**part))
+    }
+}
+
+#[derive(Default)]
+struct Mailbox {
+    delivery: Option<Delivery>,
+    /// Its thread is on the condvar, and so is not writing.
+    is_asleep: bool,
 }
 
 #[derive(Default)]
@@ -36,24 +57,36 @@ impl Connection {
             stream,
             peer,
             retired,
-            mailbox: Mutex::new(None),
+            mailbox: Mutex::default(),
             woken: Condvar::new(),
             outbox: Mutex::default(),
         }
     }
 
-    pub fn wake(&self, answer: Answer) {
-        *self.mailbox.lock() = Some(answer);
+    /// Leaves the answer for its thread, which [`Connection::wake`] must then wake.
+    /// A small one is sent from here, so the client need not wait for that thread to run.
+    pub fn deliver(&self, answer: Answer) {
+        let mut mailbox = self.mailbox.lock();
+        let sent = match answer.frame() {
+            (whole, []) if mailbox.is_asleep => send_now(&self.stream, whole).unwrap_or(0),
+            _ => 0,
+        };
+        mailbox.delivery = Some(Delivery { answer, sent });
+    }
+
+    pub fn wake(&self) {
         self.woken.notify_one();
     }
 
     /// Parks until woken or retired, or for `longest`.
-    pub fn park(&self, longest: Duration) -> Option<Answer> {
+    pub fn park(&self, longest: Duration) -> Option<Delivery> {
         let mut mailbox = self.mailbox.lock();
-        if mailbox.is_none() && !self.retired.load(SeqCst) {
+        if mailbox.delivery.is_none() && !self.retired.load(SeqCst) {
+            mailbox.is_asleep = true;
             self.woken.wait_for(&mut mailbox, longest);
+            mailbox.is_asleep = false;
         }
-        mailbox.take()
+        mailbox.delivery.take()
     }
 
     /// Sends a frame without blocking. What does not fit goes out with the next.
@@ -114,5 +147,44 @@ impl Connection {
         let _ = self.stream.shutdown(how);
         let _not_about_to_park = self.mailbox.lock();
         self.woken.notify_one();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::net::TcpListener;
+    use std::thread;
+
+    use super::*;
+    use crate::wire::{Reply, small_frame};
+
+    #[test]
+    fn a_parked_thread_sends_what_its_waker_could_not() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (stream, peer) = listener.accept().unwrap();
+        socket2::SockRef::from(&stream).set_send_buffer_size(4096).unwrap();
+        let (connection, reply) =
+            (Connection::new(stream, peer), Reply::Parts { lengths: (0..250_000).collect() });
+        let (frame, mut received) = (small_frame(&reply), Vec::new());
+        let sent = thread::scope(|scope| {
+            let parked = scope.spawn(|| {
+                let delivery = connection.park(Duration::from_secs(60)).unwrap();
+                let sent = delivery.sent;
+                let finished = delivery.finish(&mut &connection.stream);
+                connection.cut();
+                finished.map(|()| sent).unwrap()
+            });
+            while !connection.mailbox.lock().is_asleep {
+                thread::yield_now();
+            }
+            connection.deliver(reply.into());
+            connection.wake();
+            client.read_to_end(&mut received).unwrap();
+            parked.join().unwrap()
+        });
+        assert!((1..frame.len()).contains(&sent), "{sent} bytes were sent directly");
+        assert!(received == frame);
     }
 }

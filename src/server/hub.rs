@@ -48,7 +48,8 @@ pub struct Hub {
 /// Effects with their connections looked up, ready to be carried out without the lock.
 #[derive(Default)]
 struct Deliveries {
-    wakes: Vec<(Arc<Connection>, Answer)>,
+    /// With the time when each thread parked.
+    wakes: Vec<(Time, Arc<Connection>, Answer)>,
     pulses: Vec<(Arc<Connection>, Pulse)>,
     retired: Vec<Arc<Connection>>,
     events: Vec<Event>,
@@ -89,9 +90,13 @@ impl Hub {
         let mut core = self.core.lock();
         // Read under the lock, so that the state never sees time go back.
         let result = change(&mut core, self.started.elapsed());
-        let deliveries = self.collect(&mut core);
+        let mut deliveries = self.collect(&mut core);
         drop(core);
-        deliveries.wakes.into_iter().for_each(|(connection, answer)| connection.wake(answer));
+        // The kernel searches its sleepers from the oldest, so any other order would be quadratic.
+        deliveries.wakes.sort_unstable_by_key(|(since, ..)| *since);
+        // All are answered before any is woken, so that a thread often wakes to find its next request.
+        deliveries.wakes.iter().for_each(|(_, connection, answer)| connection.deliver(answer.clone()));
+        deliveries.wakes.iter().for_each(|(_, connection, _)| connection.wake());
         deliveries.pulses.iter().for_each(|(connection, pulse)| connection.post(&small_frame(pulse)));
         deliveries.retired.iter().for_each(|connection| connection.retire());
         deliveries.events.iter().for_each(|event| self.log_event(event));
@@ -104,9 +109,9 @@ impl Hub {
         for (call, answer) in effects.wakes {
             // With no thread parked, the answer stays in its slot for a resend.
             if let Some(attached) = core.registry.get((call.client, Some(call.slot)))
-                && std::mem::take(&mut attached.parked)
+                && let Some(since) = attached.parked.take()
             {
-                deliveries.wakes.push((attached.connection.clone(), answer));
+                deliveries.wakes.push((since, attached.connection.clone(), answer));
             }
         }
         for client in effects.pulses {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::connection::Connection;
 use crate::error::{Result, error};
-use crate::state::ClientId;
+use crate::state::{ClientId, Time};
 use crate::wire::Hello;
 
 /// A client, and a slot or `None` for the control connection.
@@ -13,8 +13,8 @@ pub type Channel = (ClientId, Option<u32>);
 
 pub struct Attached {
     pub connection: Arc<Connection>,
-    /// Its thread waits for a wake.
-    pub parked: bool,
+    /// Since when its thread has waited for a wake.
+    pub parked: Option<Time>,
     attempt: u64,
     rank: Option<u32>,
 }
@@ -82,7 +82,7 @@ impl Registry {
         let is_reserved =
             self.held(rank, hello.slot).is_some_and(|held| std::mem::replace(held, *held + 1) == 0);
         self.shared_in_use += usize::from(!is_reserved);
-        self.attached.insert(channel, Attached { connection, parked: false, attempt: hello.attempt, rank });
+        self.attached.insert(channel, Attached { connection, parked: None, attempt: hello.attempt, rank });
         replaced
     }
 

@@ -11,6 +11,9 @@ use crate::wire::{Change, Reply, frame_head};
 /// A key and its new value, or no value if it was deleted.
 pub type Update = (Arc<str>, Option<Blob>);
 
+/// A payload up to this size is copied behind the fields, so that the frame is one buffer.
+const INLINE_BYTES: usize = 256;
+
 #[derive(Clone, Debug)]
 pub struct Answer(Arc<Shared>);
 
@@ -70,11 +73,24 @@ impl Answer {
 
     /// Whether keeping this holds memory that its client should release.
     pub fn is_bulky(&self) -> bool {
-        self.0.listing.is_some() || self.payload().map(<[u8]>::len).sum::<usize>() > 4096
+        self.0.listing.is_some() || self.payload_length() > 4096
     }
 
-    pub fn head(&self) -> &[u8] {
-        self.0.head.get_or_init(|| frame_head(self.reply(), self.payload().map(<[u8]>::len).sum()))
+    fn payload_length(&self) -> usize {
+        self.payload().map(<[u8]>::len).sum()
+    }
+
+    /// The frame, as its first buffer and the parts that follow.
+    pub fn frame(&self) -> (&[u8], &[Blob]) {
+        let length = self.payload_length();
+        let (inline, rest) =
+            self.0.payload.split_at(if length <= INLINE_BYTES { self.0.payload.len() } else { 0 });
+        let head = self.0.head.get_or_init(|| {
+            let mut head = frame_head(self.reply(), length);
+            inline.iter().for_each(|part| head.extend_from_slice(part));
+            head
+        });
+        (head, rest)
     }
 }
 

@@ -150,6 +150,8 @@ proptest! {
         }
         let set = RankSet::from_runs(&runs).unwrap();
         prop_assert_eq!(&set, &ranks.iter().rev().copied().collect());
+        prop_assert_eq!(&set, &ranks.iter().copied().collect());
+        prop_assert_eq!(&set, &ranks.iter().flat_map(|rank| [*rank; 2]).collect());
         prop_assert!(set.iter().eq(ranks.iter().copied()) && set.len() == ranks.len());
         prop_assert!((0..150).all(|rank| set.position(rank) == ranks.iter().position(|member| *member == rank)));
     }

@@ -214,7 +214,7 @@ impl Checker {
     fn judge_answer(&mut self, now: Time, id: CallId, answer: &Answer, together: &[(CallId, Answer)]) {
         let call = self.calls.get_mut(&id).unwrap();
         assert!(call.answer.replace(answer.clone()).is_none(), "promise 1: a request got two outcomes");
-        (now, id, answer.head(), bytes(answer)).hash(&mut self.digest);
+        (now, id, answer.frame().0, bytes(answer)).hash(&mut self.digest);
         let (request, payload, arrived) = (call.request.clone(), call.payload.clone(), call.arrived);
         let actual = match answer.reply() {
             Reply::Failed(error) if matches!(error.code(), Code::AlreadyExists | Code::NotFound) => {
