@@ -10,6 +10,8 @@ use crate::net::spawn;
 
 /// How many generations' failures a receiver can leave unread before later ones are dropped.
 const UNREAD: usize = 16;
+/// A sender cannot tell that its receiver has gone, so channels that are made in a loop pile up.
+const SUSPICIOUSLY_MANY: usize = 10_000;
 
 /// Gets the root cause, and whether the coordinator sent it.
 pub type Callback = Arc<dyn Fn(&Error, bool) + Send + Sync>;
@@ -55,8 +57,15 @@ impl Alarm {
         let (sender, receiver) = bounded(UNREAD);
         let mut listeners = self.0.lock();
         listeners.failure.iter().for_each(|cause| drop(sender.try_send(cause.clone())));
-        if let Some(senders) = &mut listeners.senders {
+        let kept = listeners.senders.as_mut().map(|senders| {
             senders.push(sender);
+            senders.len()
+        });
+        drop(listeners);
+        if kept == Some(SUSPICIOUSLY_MANY) {
+            log::warn!(
+                "Agent::errors has made {SUSPICIOUSLY_MANY} channels, and keeps each; make one, outside the loop"
+            );
         }
         receiver
     }
