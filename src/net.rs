@@ -31,10 +31,6 @@ pub fn time_left(deadline: Instant) -> Duration {
     deadline.saturating_duration_since(Instant::now())
 }
 
-pub fn is_timeout(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut)
-}
-
 /// Starts a named thread. `stack` is `None` for one that runs users' code.
 pub fn spawn<T: Send + 'static>(
     name: &str,
@@ -82,10 +78,18 @@ pub struct Patient<'a> {
     pub patience: Duration,
 }
 
+fn socket_timeout(patience: Duration) -> Option<Duration> {
+    Some(patience.clamp(Duration::from_millis(1), CENTURY))
+}
+
 pub fn set_patience(stream: &TcpStream, patience: Duration) -> io::Result<()> {
-    let timeout = Some(patience.clamp(Duration::from_millis(1), CENTURY));
-    stream.set_read_timeout(timeout)?;
-    stream.set_write_timeout(timeout)
+    stream.set_read_timeout(socket_timeout(patience))?;
+    set_write_patience(stream, patience)
+}
+
+/// For a [`Patient`] that only writes.
+pub fn set_write_patience(stream: &TcpStream, patience: Duration) -> io::Result<()> {
+    stream.set_write_timeout(socket_timeout(patience))
 }
 
 impl Patient<'_> {

@@ -29,9 +29,9 @@ pub fn get(keys: usize) {
         let names = Vec::from_iter((0..keys).map(|index| (format!("key{index}"), [0; 64])));
         names.chunks(10_000).for_each(|chunk| store.set_many(chunk.iter().cloned()).unwrap());
     };
-    let step = |store: &Store| {
-        assert_eq!(store.get(format!("key{}", rand::random_range(0..keys)), TIMEOUT).unwrap().len(), 64)
-    };
+    let asked = Vec::from_iter((0..2 * ROUND_TRIPS).map(|_| format!("key{}", rand::random_range(0..keys))));
+    let mut asked = asked.iter();
+    let step = |store: &Store| assert_eq!(store.get(asked.next().unwrap(), TIMEOUT).unwrap().len(), 64);
     report("get", keys, 1e6 * solo(ROUND_TRIPS, fill, step), "us");
 }
 

@@ -11,7 +11,7 @@ use crate::error::{Code, Error, Reason, Result, error};
 use crate::limits::{FIELD_BYTES, FRAME_BYTES, check_value, too_many_calls};
 use crate::net::{Patient, deadline_after, set_patience, time_left};
 use crate::text::{show_duration, show_size};
-use crate::wire::{FrameReader, Mark, Reply, Request, decode, frame_head, write_frame};
+use crate::wire::{FrameReader, Mark, Reply, Request, frame_head, write_frame};
 
 /// A reply above this size is worth a receipt, which lets the coordinator drop its copy.
 const BULKY_BYTES: usize = 4096;
@@ -218,7 +218,7 @@ fn read_reply(
 ) -> io::Result<Result<Response>> {
     loop {
         let (fields, length) = reader.header(&mut socket, FRAME_BYTES)?;
-        let reply = decode(&reader.whole_body(&mut socket, fields)?);
+        let reply = reader.decode(&mut socket, fields, |_| true)?;
         let payload = reader.whole_body(&mut socket, length)?;
         match reply {
             Ok(Reply::Waiting) => *was_reassured = true,

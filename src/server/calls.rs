@@ -9,9 +9,9 @@ use super::hub::Hub;
 use crate::budget::Payload;
 use crate::error::{Result, error};
 use crate::limits::{FIELD_BYTES, FRAME_BYTES, check_value, heartbeat_interval};
-use crate::net::{Patient, is_timeout};
+use crate::net::{Patient, ReadBy, deadline_after};
 use crate::state::{Answer, CallId, Step};
-use crate::wire::{FrameReader, Reply, Request, decode, small_frame};
+use crate::wire::{FrameReader, Reply, Request, small_frame};
 
 pub fn serve(
     hub: &Hub,
@@ -22,10 +22,7 @@ pub fn serve(
     let mut socket = Patient { stream: &connection.stream, patience: hub.rules.heartbeat_timeout };
     let interval = heartbeat_interval(hub.rules.heartbeat_timeout);
     while !connection.is_retired() {
-        match reader.await_frame(&mut socket) {
-            Err(error) if is_timeout(&error) => continue,
-            other => other?,
-        }
+        reader.await_frame(&mut &connection.stream)?;
         let received = receive(hub, reader, &mut Reassuring { socket, interval, since: None });
         let step = match received {
             Ok((Ok((_, Request::Status { json })), _)) => Some(Step::Reply(status(hub, json))),
@@ -74,11 +71,10 @@ fn receive(hub: &Hub, reader: &mut FrameReader, source: &mut impl Read) -> io::R
         ));
     }
     let mut charge = None;
-    let fields = reader.body(source, fields, |capacity| {
+    let request = reader.decode(source, fields, |capacity| {
         charge = hub.budget.overdraw(capacity).ok();
         charge.is_some()
     })?;
-    let request = decode(&fields.ok_or(ErrorKind::OutOfMemory)?);
     if let Err(refusal) = check_value(length, hub.rules.limits.value_bytes) {
         reader.skip(source, length)?;
         return Ok((request, Err(refusal)));
@@ -109,6 +105,6 @@ impl Read for Reassuring<'_> {
             self.socket.write_all(&small_frame(&Reply::Waiting))?;
             self.since = Some(Instant::now());
         }
-        self.socket.read(buffer)
+        ReadBy(self.socket.stream, deadline_after(self.socket.patience)).read(buffer)
     }
 }

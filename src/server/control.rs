@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::connection::Connection;
 use super::hub::Hub;
-use crate::net::{Patient, is_timeout};
+use crate::net::{ReadBy, deadline_after};
 use crate::state::ClientId;
 use crate::wire::{Beat, FrameReader, small_frame};
 
@@ -16,15 +16,12 @@ pub fn serve(
     client: ClientId,
     attempt: u64,
 ) -> io::Result<()> {
-    let mut source = Patient { stream: &connection.stream, patience: hub.rules.heartbeat_timeout };
     // A report, the sections, and a cancel and a receipt for each slot.
     let limit = (32 << 10) + 24 * hub.rules.limits.calls_in_flight;
     while !connection.is_retired() {
         // Silence is for the staleness thread to judge, since it discounts this process's own pauses.
-        match reader.await_frame(&mut source) {
-            Err(error) if is_timeout(&error) => continue,
-            other => other?,
-        }
+        reader.await_frame(&mut &connection.stream)?;
+        let mut source = ReadBy(&connection.stream, deadline_after(hub.rules.heartbeat_timeout));
         let beat: Beat = reader.message(&mut source, limit)?;
         let pulse = hub.apply(|core, now| core.state.beat(now, client, attempt, beat));
         connection.post(&small_frame(&pulse));

@@ -8,7 +8,7 @@ use super::connection::Connection;
 use super::hub::Hub;
 use super::{calls, control};
 use crate::error::{Error, Result, error};
-use crate::net::{ReadBy, deadline_after, set_patience};
+use crate::net::{ReadBy, deadline_after, set_write_patience};
 use crate::text::show_duration;
 use crate::token::{Proof, Prover};
 use crate::wire::{FrameReader, Greeting, Hello, Terms, decode, small_frame};
@@ -57,7 +57,12 @@ pub fn serve(hub: &Hub, visitor: &Visitor) {
 fn greet(hub: &Hub, visitor: &Visitor, reader: &mut FrameReader) -> Result<Option<Hello>> {
     let connection = &visitor.connection;
     let stream = &connection.stream;
-    if stream.set_nodelay(true).and_then(|()| set_patience(stream, hub.rules.heartbeat_timeout)).is_err() {
+    // A read timeout would cost a kernel timer for every request, so only reads within a frame have deadlines.
+    if stream
+        .set_nodelay(true)
+        .and_then(|()| set_write_patience(stream, hub.rules.heartbeat_timeout))
+        .is_err()
+    {
         return Ok(None);
     }
     let mut source = ReadBy(stream, deadline_after(hub.handshake_timeout));

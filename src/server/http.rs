@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::accept::{Acceptor, Door, Visitor};
 use super::hub::Hub;
 use crate::error::Result;
-use crate::net::{Patient, ReadBy, deadline_after, set_patience};
+use crate::net::{Patient, ReadBy, deadline_after, set_write_patience};
 use crate::status::PAGE;
 
 const REQUEST_BYTES: u64 = 16 << 10;
@@ -35,7 +35,7 @@ fn head(status: &str, content_type: &str, length: usize) -> String {
 
 fn serve(hub: &Hub, visitor: &Visitor) -> io::Result<()> {
     let stream = &visitor.connection.stream;
-    set_patience(stream, PATIENCE)?;
+    set_write_patience(stream, PATIENCE)?;
     let source = BufReader::new(ReadBy(stream, deadline_after(PATIENCE)).take(REQUEST_BYTES));
     let mut lines =
         source.split(b'\n').map(|line| line.map(|line| String::from_utf8_lossy(&line).trim().to_owned()));

@@ -44,7 +44,11 @@ impl State {
             Request::CancelBarrier { name } => self.cancel_barrier(client, name)?,
 
             Request::Write { mode, key } => self.write(client, mode, &self.key(&key)?, payload?)?,
-            Request::Get { key, timeout } => return self.get(call, vec![self.key(&key)?], false, timeout),
+            // Only valid, normalised keys are stored, so a hit needs no checks.
+            Request::Get { key, timeout } => match self.store.get(&key) {
+                Some(value) => Answer::value(value.clone()),
+                None => return self.get(call, vec![self.key(&key)?], false, timeout),
+            },
             Request::GetMany { keys, timeout } => {
                 let keys = keys.iter().map(|key| self.key(key)).collect::<Result<_>>()?;
                 return self.get(call, keys, true, timeout);

@@ -76,10 +76,13 @@ impl FrameReader {
         &self.buffer[self.start..self.end]
     }
 
-    /// Waits for the first bytes of a frame. After a timeout, it may be called again.
+    /// Waits for the first bytes of a frame, whatever signals arrive.
     pub fn await_frame(&mut self, source: &mut impl Read) -> io::Result<()> {
-        if self.start == self.end {
-            (self.start, self.end) = (0, read_some(source, &mut self.buffer)?);
+        while self.start == self.end {
+            match read_some(source, &mut self.buffer) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                count => (self.start, self.end) = (0, count?),
+            }
         }
         Ok(())
     }
@@ -141,6 +144,19 @@ impl FrameReader {
     /// Reads `length` bytes, with no budget but the memory that there is.
     pub fn whole_body(&mut self, source: &mut impl Read, length: usize) -> io::Result<Vec<u8>> {
         self.body(source, length, |_| true)?.ok_or_else(|| ErrorKind::OutOfMemory.into())
+    }
+
+    /// Decodes the next `length` bytes, in place if they have been read ahead. The outer error is the source's.
+    pub fn decode<T: Wire>(
+        &mut self,
+        source: &mut impl Read,
+        length: usize,
+        may_grow: impl FnMut(usize) -> bool,
+    ) -> io::Result<crate::error::Result<T>> {
+        if length <= self.unread().len() {
+            return Ok(decode(self.take_unread(length)));
+        }
+        Ok(decode(&self.body(source, length, may_grow)?.ok_or(ErrorKind::OutOfMemory)?))
     }
 
     /// Discards `length` bytes.
