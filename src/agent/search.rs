@@ -1,6 +1,7 @@
 //! Finding the coordinator for the first time: resolve afresh, try every address, back off, and again.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::dial::{Backoff, Line, Setback, Target, dial};
@@ -13,6 +14,8 @@ use crate::wire::Terms;
 const CONNECT_ATTEMPT: Duration = Duration::from_secs(4);
 /// Even a timeout of zero gets one real attempt.
 const SHORTEST_SEARCH: Duration = Duration::from_millis(100);
+/// An attempt that had less time than this, and ran out of it, says less than the one before.
+const TELLING_ATTEMPT: Duration = Duration::from_secs(1);
 const LOG_INTERVAL: Duration = Duration::from_secs(15);
 
 pub struct Contact {
@@ -34,15 +37,16 @@ pub fn search(
         (Backoff::up_to(Duration::from_secs(1)), 0, deadline_after(LOG_INTERVAL));
     let mut stage = String::new();
     loop {
+        let began = Instant::now();
         let peers = resolve(target, deadline).unwrap_or_else(|cause| {
-            stage = format!("cannot resolve the name: {cause}");
+            note(&mut stage, format!("cannot resolve the name: {cause}"), began..deadline);
             Vec::new()
         });
         let mut foreign = 0;
         for (tried, peer) in peers.iter().enumerate() {
             attempts += 1;
             // One dead address must not use up the time of the rest.
-            let share = time_left(deadline) / (peers.len() - tried) as u32;
+            let (began, share) = (Instant::now(), time_left(deadline) / (peers.len() - tried) as u32);
             let deadlines =
                 (deadline_after(share.min(CONNECT_ATTEMPT)), deadline_after(share.min(HANDSHAKE_TIMEOUT)));
             match dial(
@@ -56,14 +60,12 @@ pub fn search(
                 Err(Setback::Rejected(error)) if !may_pass(error.code(), target) => return Err(error),
                 Err(setback) => {
                     foreign += usize::from(matches!(setback, Setback::Foreign(_)));
-                    // An attempt that the deadline cut short says less than the one before.
-                    if stage.is_empty() || share > SHORTEST_SEARCH / 2 {
-                        stage = if address.literal().is_some() {
-                            setback.to_string()
-                        } else {
-                            format!("{peer}: {setback}")
-                        };
-                    }
+                    let finding = if address.literal().is_some() {
+                        setback.to_string()
+                    } else {
+                        format!("{peer}: {setback}")
+                    };
+                    note(&mut stage, finding, began..began + share);
                 }
             }
         }
@@ -82,6 +84,14 @@ pub fn search(
                 "could not reach the coordinator at {address} within {waited}: {stage}"
             ));
         }
+    }
+}
+
+/// Records how far an attempt got in the time that it was `allowed`.
+fn note(stage: &mut String, finding: String, allowed: Range<Instant>) {
+    let was_cut_short = allowed.end < allowed.start + TELLING_ATTEMPT && Instant::now() >= allowed.end;
+    if stage.is_empty() || !was_cut_short {
+        *stage = finding;
     }
 }
 

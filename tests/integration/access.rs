@@ -106,14 +106,23 @@ fn a_name_may_resolve_late_and_wrongly_at_first() {
         sender.send(name.to_owned()).unwrap();
         Ok(vec![if sender.len() == 1 { dead } else { right }])
     };
-    let impatient = with_resolver(Agent::builder("late", 0), |_, _| Err(io::Error::other("no such host")));
-    fails(
-        impatient.connect_timeout(ms(100)).connect(),
-        DeadlineExceeded,
-        &["late:7470", "cannot resolve", "no such host"],
-    );
     with_resolver(Agent::builder("late", 0), resolve).connect().unwrap().shutdown().unwrap();
     assert_eq!(Vec::from_iter(asked.try_iter()), ["late", "late"]);
+}
+
+#[test]
+fn an_attempt_that_the_deadline_cuts_short_does_not_hide_the_cause() {
+    // Each resolver answers once, and then hangs.
+    let connect = |first: io::Result<Vec<std::net::SocketAddr>>| {
+        let (answers, unanswered) = crossbeam_channel::bounded(1);
+        answers.send(first).unwrap();
+        let resolve = move |_: &str, _| unanswered.recv().map_err(io::Error::other)?;
+        with_resolver(Agent::builder("late", 0), resolve).connect_timeout(ms(900)).connect()
+    };
+    let unknown = Err(io::Error::other("no such host"));
+    fails(connect(unknown), DeadlineExceeded, &["late:7470", "cannot resolve", "no such host"]);
+    let closing = impostor(|stream| _ = stream.read(&mut [0]));
+    fails(connect(Ok(vec![closing])), DeadlineExceeded, &["no handshake", "closed"]);
 }
 
 #[test]
