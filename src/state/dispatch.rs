@@ -18,7 +18,7 @@ impl State {
     pub(super) fn dispatch(&mut self, call: CallId, request: Request, payload: Result<Payload>) -> Outcome {
         let client = call.client;
         if let Some(error) = &self.stopped {
-            return Err(error.clone());
+            return Err(self.after_failure_of(client, error.clone()));
         }
         if let Some(Role::Ended(refusal)) = self.clients.known.get(&client).map(|client| &client.role) {
             return Err(refusal.clone());

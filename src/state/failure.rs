@@ -2,7 +2,7 @@
 
 use super::answer::Answer;
 use super::seats::Standing;
-use super::{Event, Phase, State, Time};
+use super::{ClientId, Event, Phase, State, Time};
 use crate::error::{Code, Error, Reason, error};
 use crate::text::{Printable, quoted, show_duration};
 use crate::wire::OpenSection;
@@ -161,11 +161,19 @@ impl State {
         }
         let cause = cause.into_root(None, false);
         self.stopped = Some(cause.clone());
-        let answer = Answer::from(cause.clone().with_reason(Reason::Fatal));
         for id in Vec::from_iter(self.clients.known.keys().copied()) {
+            let answer = self.after_failure_of(id, cause.clone()).with_reason(Reason::Fatal).into();
             self.end_waits(id, &answer, |_| true);
             self.effects.pulses.push(id);
         }
         cause
+    }
+
+    /// Gives an error the root cause that a client already has, if it has one.
+    pub(super) fn after_failure_of(&self, id: ClientId, error: Error) -> Error {
+        match self.clients.known.get(&id).and_then(|client| client.failure.as_ref()) {
+            Some(cause) => error.caused_by(cause),
+            None => error,
+        }
     }
 }

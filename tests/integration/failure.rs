@@ -197,6 +197,19 @@ fn a_stopped_coordinator_answers_every_waiter() {
 }
 
 #[test]
+fn a_stop_after_a_failure_does_not_replace_the_root_cause() {
+    let (coordinator, [reporter, watcher]) = cluster();
+    let watch = watcher.store().watch("/").unwrap();
+    await_parked(&coordinator, 1);
+    reporter.report_error(DataLoss, "disk full").unwrap();
+    coordinator.stop();
+    let cause = fails(coordinator.wait(), DataLoss, &["disk full"]);
+    for outcome in [watch.events().recv().unwrap().map(drop), watcher.store().set("late", "")] {
+        assert_eq!(fails(outcome, Unavailable, &["stopped"]).root_cause(), Some(&cause));
+    }
+}
+
+#[test]
 fn a_silent_coordinator_ends_every_call_and_the_agent_lets_go() {
     let coordinator = serve(tasks(1).heartbeat_timeout(ms(1000)));
     let relay = Relay::to(coordinator.address());
