@@ -13,6 +13,8 @@ pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The most that the fields of a request or a control message may take.
 pub(crate) const FIELD_BYTES: usize = 4 << 20;
+/// A reply above this size is worth a receipt, which lets the coordinator drop its copy.
+pub(crate) const BULKY_BYTES: usize = 4096;
 /// The most that any frame may take, which bounds a list or a gather.
 pub(crate) const FRAME_BYTES: usize = 2 << 30;
 

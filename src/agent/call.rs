@@ -8,13 +8,11 @@ use super::dial::{Backoff, Line, Setback};
 use super::link::Link;
 use super::session::{Session, Slot};
 use crate::error::{Code, Error, Reason, Result, error};
-use crate::limits::{FIELD_BYTES, FRAME_BYTES, check_value, too_many_calls};
+use crate::limits::{BULKY_BYTES, FIELD_BYTES, FRAME_BYTES, check_value, too_many_calls};
 use crate::net::{Patient, deadline_after, set_patience, time_left};
 use crate::text::{show_duration, show_size};
 use crate::wire::{FrameReader, Mark, Reply, Request, frame_head, write_frame};
 
-/// A reply above this size is worth a receipt, which lets the coordinator drop its copy.
-const BULKY_BYTES: usize = 4096;
 /// A path that cuts every large transfer gives signs of life each time, so those attempts are counted.
 const LARGE_BYTES: usize = 1 << 20;
 const LARGE_ATTEMPTS: u32 = 32;

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::budget::{Blob, Budget, Charge};
 use crate::error::{Error, Result, error};
-use crate::limits::FRAME_BYTES;
+use crate::limits::{BULKY_BYTES, FRAME_BYTES};
 use crate::text::show_size;
 use crate::wire::{Change, Reply, frame_head};
 
@@ -73,7 +73,7 @@ impl Answer {
 
     /// Whether keeping this holds memory that its client should release.
     pub fn is_bulky(&self) -> bool {
-        self.0.listing.is_some() || self.payload_length() > 4096
+        self.0.listing.is_some() || self.payload_length() > BULKY_BYTES
     }
 
     fn payload_length(&self) -> usize {
