@@ -24,7 +24,7 @@
 //! ```
 
 pub use crate::agent::host::Host;
-pub use crate::launch::MeetingPoint;
+pub use crate::environment::MeetingPoint;
 pub use crate::protocol::hosts::{
     ExitKind, Failure, Notice, Offer, Order, Placement, Policy, Report,
 };

@@ -33,7 +33,7 @@ pub fn exercise_decoders(bytes: &[u8]) {
     crate::protocol::exercise(bytes);
     let text = String::from_utf8_lossy(bytes);
     let _ = (parse_duration(&text), parse_size(&text), parse_jobs(&text));
-    crate::launch::exercise(&text);
+    crate::environment::exercise(&text);
     if let Ok(task) = text.parse::<TaskId>() {
         assert_eq!(task.to_string().parse(), Ok(task));
     }

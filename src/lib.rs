@@ -55,17 +55,24 @@
 #![warn(missing_docs)]
 
 mod agent;
+mod budget;
 mod clock;
 mod cluster;
+mod environment;
 mod error;
-mod launch;
+mod front;
 mod limits;
 mod logging;
+#[cfg(feature = "cli")]
+mod output;
 mod protocol;
 mod relay;
 mod server;
+#[cfg(test)]
+mod sim;
 mod state;
 mod storage;
+mod sys;
 mod text;
 mod transport;
 

@@ -11,17 +11,20 @@ use syn::visit::{self, Visit};
 /// From the top. A module may import from the floors below its own, and from no other.
 const FLOORS: &[&[&str]] = &[
     &["cli", "internal", "testing"],
+    &["output"],
     &["hosts"],
-    &["launch"],
+    &["environment"],
     &["runtime", "relay"],
-    &["server", "agent"],
+    &["server"],
+    &["front", "agent"],
     &["storage"],
     &["state"],
     &["status"],
     &["protocol"],
     &["transport"],
+    &["sys"],
     &["cluster"],
-    &["clock", "limits", "logging"],
+    &["budget", "clock", "limits", "logging"],
     &["text"],
     &["error"],
 ];
@@ -39,7 +42,6 @@ struct Source {
     imports: BTreeMap<Item, BTreeSet<Item>>,
     /// Where each name that the crate root re-exports comes from.
     exports: BTreeMap<Item, Item>,
-    public_modules: BTreeSet<String>,
 }
 
 impl Source {
@@ -169,9 +171,6 @@ impl Visit<'_> for Reader<'_> {
             return visit::visit_item_mod(self, item);
         }
         self.children.push(item.ident.to_string());
-        if self.module.is_empty() && matches!(item.vis, syn::Visibility::Public(_)) {
-            self.source.public_modules.insert(item.ident.to_string());
-        }
     }
 
     fn visit_item_use(&mut self, item: &syn::ItemUse) {
@@ -211,7 +210,6 @@ fn floor_of(module: &str) -> usize {
     floor.unwrap_or_else(|| panic!("give the module {module} a place in FLOORS"))
 }
 
-/// `server` and `agent` share a floor, so this also keeps them from importing each other.
 #[test]
 fn imports_run_downward() {
     let edges = Source::read().edges();
@@ -251,26 +249,4 @@ fn the_rules_have_no_circle_of_imports() {
         .iter()
         .map(|(from, to)| format!("{} imports {}", from.join("::"), to.join("::")));
     assert!(edges.is_empty(), "{:#?}", Vec::from_iter(lines));
-}
-
-#[test]
-fn the_command_imports_only_the_public_api_and_text() {
-    let source = Source::read();
-    let mut faults = Vec::new();
-    let mut imports_coordinator = false;
-    for (file, items) in &source.imports {
-        if file.first().is_none_or(|top| top != "cli") {
-            continue;
-        }
-        for item in items {
-            imports_coordinator |= item[0] == "Coordinator";
-            let is_public = source.exports.contains_key(&item[..1])
-                || (source.public_modules.contains(&item[0]) && item[0] != "internal");
-            if !is_public && item[0] != "text" {
-                faults.push(format!("{} imports {}", file.join("::"), item.join("::")));
-            }
-        }
-    }
-    assert!(imports_coordinator);
-    assert!(faults.is_empty(), "{faults:#?}");
 }

@@ -254,9 +254,7 @@ impl AgentBuilder {
             self.options.address = hosted.address.to_string();
         }
         let sessions = self.options.into_manager(Some(task.clone()), own_tls)?;
-        let host_name = self
-            .host_name
-            .unwrap_or_else(crate::transport::net::host_name);
+        let host_name = self.host_name.unwrap_or_else(crate::sys::host_name);
         let identity = Identity {
             task,
             host_name,

@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::session::{Call, Session, SessionManager};
 use crate::error::{Error, Result, error};
 use crate::protocol::Request;
+use crate::sys::host_name;
 use crate::text::quoted;
-use crate::transport::net::host_name;
 
 /// A lock that is held; see [`Store::lock`](crate::Store::lock).
 ///

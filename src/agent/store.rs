@@ -12,7 +12,7 @@ use super::watch::{Watch, WatchEvent, changes};
 use crate::error::{Code, Result};
 use crate::protocol::key::{normalise, normalise_key};
 use crate::protocol::{Reply, Request, WriteMode, split_payload};
-use crate::transport::net::host_name;
+use crate::sys::host_name;
 
 /// The coordinator's keys and queues. Every call is linearizable, and is applied once across cut connections.
 ///

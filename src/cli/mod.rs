@@ -1,36 +1,20 @@
 //! The `coordinator` command, for a program or a package that wants to carry it.
-//!
-//! It is written on the public API alone, so whatever it does, another program can do too.
 
-mod address_file;
-mod barrier;
-mod client;
-mod completions;
-mod console;
-mod failure;
-mod gpus;
-mod history;
-mod job;
-mod keys;
-mod locate;
-mod lock;
-mod operate;
-mod queues;
-mod relay;
-mod run;
-mod runs;
-mod serve;
-mod settings;
-mod signals;
-mod tls;
-mod token;
-mod uptime;
+mod commands;
+mod discovery;
+mod exit;
+mod options;
 mod values;
 mod waiting;
 
 use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser, Subcommand};
+
+use self::commands::{
+    barrier, completions, history, keys, lock, operate, queues, relay, run, serve, token,
+};
+use crate::output::console;
 
 const EPILOGUE: &str = "\
 Durations are written as 500ms, 10s, 5m or bare seconds, and sizes as 64MiB.
@@ -95,11 +79,11 @@ enum Command {
     /// Print a script that completes this command in a shell
     Completions(completions::Completions),
     #[command(hide = true)]
-    InternalChild(run::reaper::Child),
+    InternalChild(run::task_guard::Child),
     #[command(hide = true)]
-    InternalReaper(run::reaper::Reaper),
+    InternalReaper(run::task_guard::Reaper),
     #[command(hide = true)]
-    InternalWarden(lock::warden::Warden),
+    InternalLockGuard(lock::guard::Guard),
 }
 
 /// Runs the command with `arguments`, which do not include its name, and returns its exit status.
@@ -125,7 +109,7 @@ pub fn main(own_command: &[OsString], arguments: impl IntoIterator<Item = OsStri
         Command::Serve(_) | Command::Run(_) | Command::Relay(_) => "info",
         _ => "warn",
     });
-    failure::exit_status(match command {
+    exit::exit_status(match command {
         Command::Serve(command) => command.run(),
         Command::Run(command) => command.run(own_command),
         Command::Relay(command) => command.run(),
@@ -149,6 +133,6 @@ pub fn main(own_command: &[OsString], arguments: impl IntoIterator<Item = OsStri
         Command::Completions(command) => command.run(&Arguments::command()),
         Command::InternalChild(command) => command.run(),
         Command::InternalReaper(command) => command.run(),
-        Command::InternalWarden(command) => command.run(own_command),
+        Command::InternalLockGuard(command) => command.run(own_command),
     })
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crossbeam_channel::{RecvTimeoutError, TryRecvError};
 
-use super::console::{LONG_WAIT, Progress};
+use crate::output::console::{LONG_WAIT, Progress};
 use crate::text::show_duration;
 
 /// Runs `wait`, and says so if that takes long. `what` follows the word "waiting".

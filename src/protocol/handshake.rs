@@ -12,8 +12,8 @@ pub const MAGIC: [u8; 6] = *b"\x01COORD";
 /// The oldest and the newest version that this release speaks.
 pub const VERSIONS: (u16, u16) = (1, 2);
 
-/// The attempt number of a connection that is to be a witness. It is too low to replace any other.
-pub const WITNESS_ATTEMPT: u64 = 0;
+/// The attempt number of a connection that is to be a sentinel. It is too low to replace any other.
+pub const SENTINEL_ATTEMPT: u64 = 0;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hello {

@@ -156,8 +156,8 @@ pub enum Request {
         report: Report,
     },
 
-    /// Makes its connection the client's witness. It is no business of the rules.
-    Witness,
+    /// Makes its connection the client's sentinel. It is no business of the rules.
+    Sentinel,
 }
 choice!(Request, "request":
     0x10 => Join { host, pid, stated, timeout },
@@ -169,7 +169,7 @@ choice!(Request, "request":
     0x16 => CancelBarrier { name },
     0x17 => HandOver,
     0x18 => IsSyncPoint { step },
-    0x19 => Witness,
+    0x19 => Sentinel,
     0x20 => Write { mode, key },
     0x21 => Get { key, timeout },
     0x22 => TryGet { key },

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use crate::budget::Blob;
 use crate::error::Result;
 use crate::protocol::link::{Caller, Control, MOST_CLIENTS, Up};
 use crate::protocol::{Heartbeat, Request};
 use crate::state::Time;
-use crate::state::budget::Blob;
 
 /// How far back an equal message is looked for.
 const MERGE_WINDOW: usize = 4;

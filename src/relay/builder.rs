@@ -6,17 +6,17 @@ use std::path::PathBuf;
 use super::Relay;
 use super::shared::Shared;
 use crate::agent::{ConnectOptions, StoreBuilder};
+use crate::budget::Budget;
 use crate::error::Result;
+use crate::front::backend::Front;
+use crate::front::capacity::Capacity;
+use crate::front::listen;
 use crate::limits::{HANDSHAKE_TIMEOUT, Limits};
 use crate::protocol::token::Token;
-use crate::server::backend::Front;
-use crate::server::capacity::Capacity;
-use crate::server::listen;
-use crate::server::memory::MemoryGuard;
-use crate::state::budget::Budget;
+use crate::sys::host_name;
+use crate::sys::memory::MemoryGuard;
 use crate::text::tidy;
 use crate::transport::address::Address;
-use crate::transport::net::host_name;
 use crate::transport::tls::TlsSettings;
 
 /// The settings of a [`Relay`]. They are checked by [`bind`](Self::bind).

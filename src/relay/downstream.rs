@@ -6,19 +6,19 @@ use std::time::Duration;
 use parking_lot::MutexGuard;
 
 use super::outage::with_patience;
+use super::router::Peer;
 use super::shared::{Core, Dialling, Shared};
-use super::switchboard::Peer;
+use crate::budget::Payload;
 use crate::error::{Error, Result, error};
+use crate::front::backend::{Backend, Front};
+use crate::front::connection::{Connection, Sentinel};
+use crate::front::link::Link;
+use crate::front::registry::Registry;
 use crate::limits::heartbeat_interval;
 use crate::protocol::link::{Caller, ConnectionId, Control, Down, Up};
 use crate::protocol::{
-    Heartbeat, HeartbeatResponse, Hello, Request, SessionParams, WITNESS_ATTEMPT, small_frame,
+    Heartbeat, HeartbeatResponse, Hello, Request, SENTINEL_ATTEMPT, SessionParams, small_frame,
 };
-use crate::server::backend::{Backend, Front};
-use crate::server::connection::{Connection, Witness};
-use crate::server::link::Link;
-use crate::server::registry::Registry;
-use crate::state::budget::Payload;
 use crate::state::{Answer, CallId, ClientId};
 
 /// How long a hello waits for a link. It then gets the reason, and its client tries again.
@@ -30,7 +30,7 @@ impl Shared {
         let Some(uplink) = &mut core.uplink else {
             return Vec::new();
         };
-        let strangers = uplink.switchboard.take_message(self.now(), peer, message);
+        let strangers = uplink.router.take_message(self.now(), peer, message);
         self.release(core);
         strangers
     }
@@ -52,8 +52,8 @@ impl Shared {
         {
             *ip = own_ip;
         }
-        let switchboard = &mut uplink.switchboard;
-        let strangers = switchboard.take_requests(self.now(), peer, callers, request, payload);
+        let router = &mut uplink.router;
+        let strangers = router.take_requests(self.now(), peer, callers, request, payload);
         self.release(core);
         strangers
     }
@@ -116,19 +116,19 @@ impl Backend for Shared {
         self.core.lock().stopped
     }
 
-    fn is_for_witness(&self, hello: &Hello) -> bool {
+    fn is_for_sentinel(&self, hello: &Hello) -> bool {
         let is_spare = |slot: u32| {
             let core = self.core.lock();
             (core.outage.params.as_ref()).is_some_and(|it| it.calls_in_flight == slot as usize)
         };
-        hello.attempt == WITNESS_ATTEMPT && hello.slot.is_some_and(is_spare)
+        hello.attempt == SENTINEL_ATTEMPT && hello.slot.is_some_and(is_spare)
     }
 
     /// Those of the coordinator are in its history already, and the others only in this relay's log.
     fn note_refusal(&self, _: String, _: &Error) {}
 
     fn attach(&self, connection: &Arc<Connection>, hello: &Hello) -> Result<SessionParams> {
-        let is_witness = self.is_for_witness(hello);
+        let is_sentinel = self.is_for_sentinel(hello);
         let mut core = self.core.lock();
         if hello.is_for_link() && core.opening_id == Some(hello.client) {
             let fault = "that address leads to this relay itself; give it another (--bind)";
@@ -156,7 +156,7 @@ impl Backend for Shared {
             return Ok(params);
         };
         let mut params = with_patience(uplink.params.clone(), hello);
-        if is_witness {
+        if is_sentinel {
             // Only the end that sees the connections close has a use for it.
             (_, params.session_id) = hello.resume.unwrap_or_default();
             return Ok(params);
@@ -174,7 +174,7 @@ impl Backend for Shared {
         connection: &Arc<Connection>,
         control: Control,
         heartbeat: Heartbeat,
-    ) -> Option<Arc<Witness>> {
+    ) -> Option<Arc<Sentinel>> {
         let core = self.core.lock();
         if core.uplink.is_none() || !core.registry.is_current((control.client, None), connection) {
             if let Some(cause) = core.outage.last_word() {
@@ -187,14 +187,14 @@ impl Backend for Shared {
             connection.retire();
             return None;
         }
-        let witness = core.registry.witness(control.client);
+        let sentinel = core.registry.sentinel(control.client);
         let message = Up::Heartbeats {
             senders: vec![control],
             may_wait: false,
             heartbeat,
         };
         self.send_up(core, Peer::Own, message);
-        witness
+        sentinel
     }
 
     fn request(
@@ -281,7 +281,7 @@ impl Backend for Shared {
         if core.registry.remove_link(link)
             && let Some(uplink) = &mut core.uplink
         {
-            (uplink.switchboard).close_link(self.now(), link.id, link.host(), silence);
+            (uplink.router).close_link(self.now(), link.id, link.host(), silence);
             self.release(core);
         }
     }

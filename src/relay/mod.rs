@@ -1,16 +1,16 @@
 //! A relay: a coordinator to the agents of one host or rack, and one link to the real one.
 //!
 //! Its connection threads are the server's. In place of the rules they have `downstream`, which gives
-//! everything to the `switchboard`. `uplink` keeps the link open, and `receive` hands out what comes down it.
+//! everything to the `router`. `uplink` keeps the link open, and `receive` hands out what comes down it.
 
 pub(crate) mod batch;
 mod builder;
-mod company;
+mod coalesce;
 mod downstream;
 mod outage;
 mod receive;
+pub(crate) mod router;
 mod shared;
-pub(crate) mod switchboard;
 mod uplink;
 
 use std::fmt;
@@ -25,9 +25,9 @@ pub use self::builder::RelayBuilder;
 use self::shared::Shared;
 use crate::agent::StoreBuilder;
 use crate::error::{Error, Result, error};
+use crate::front::accept::{AcceptLimits, Acceptor, Incoming};
+use crate::front::handshake;
 use crate::protocol::{Handshake, small_frame};
-use crate::server::accept::{AcceptLimits, Acceptor, Incoming};
-use crate::server::handshake;
 use crate::transport::fork::Owner;
 use crate::transport::net::{SMALL_STACK, spawn};
 

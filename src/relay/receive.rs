@@ -7,18 +7,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::outage::with_patience;
+use super::router::Peer;
 use super::shared::{Core, Shared};
-use super::switchboard::Peer;
+use crate::budget::Payload;
 use crate::error::Result;
+use crate::front::link::{Lane, Link};
+use crate::front::replies::AddressedReplies;
 use crate::limits::{FRAME_BYTES, link_timeout};
 use crate::protocol::link::{
     Caller, ConnectionId, Control, Down, MESSAGE_BYTES, PLACES, Source, Up,
 };
 use crate::protocol::{FrameReader, Joined, Reply, SessionParams, small_frame};
-use crate::server::link::{Lane, Link};
-use crate::server::replies::AddressedReplies;
 use crate::state::Answer;
-use crate::state::budget::Payload;
 
 /// Returns why the lane has ended.
 pub fn read_lane(
@@ -112,7 +112,7 @@ fn hand_out_reply(shared: &Shared, callers: Vec<Caller>, answer: Answer) {
     let answer = seen_from(uplink.own_ip, answer);
     let mut own = AddressedReplies::default();
     let mut links = Vec::new();
-    for (peer, mut callers) in uplink.switchboard.route_replies(shared.now(), callers) {
+    for (peer, mut callers) in uplink.router.route_replies(shared.now(), callers) {
         match peer {
             Peer::Own => {
                 callers.retain(|it| core.routes.awaited((*it).into()) == Some(it.sequence));
@@ -136,7 +136,7 @@ fn hand_out(shared: &Shared, message: Down) {
         return;
     };
     let mut links: Vec<Arc<Link>> = Vec::new();
-    for (peer, message) in uplink.switchboard.route(message) {
+    for (peer, message) in uplink.router.route(message) {
         match peer {
             Peer::Own => take_own(shared, &mut core, message),
             Peer::Link(id) => {
@@ -168,9 +168,7 @@ fn take_own(shared: &Shared, core: &mut Core, message: Down) {
                     control: Control { client, attempt },
                     was_closed: false,
                 };
-                uplink
-                    .switchboard
-                    .take_message(shared.now(), Peer::Own, ended);
+                uplink.router.take_message(shared.now(), Peer::Own, ended);
             }
         }
         Down::Refusal { connection, error } => _ = answer_hello(core, connection, Err(error)),

@@ -10,19 +10,19 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::batch::Upward;
 use super::outage::Outage;
-use super::switchboard::Switchboard;
+use super::router::Router;
 use crate::agent::session::Target;
+use crate::budget::{Budget, Payload};
 use crate::error::Result;
+use crate::front::backend::Front;
+use crate::front::connection::Connection;
+use crate::front::link::{Lane, LinkId};
+use crate::front::registry::Registry;
+use crate::front::replies::ReplyRoutes;
 use crate::limits::BULKY_BYTES;
 use crate::protocol::link::{ConnectionId, Up};
 use crate::protocol::{Hello, Request, SessionParams, frame_head};
-use crate::server::backend::Front;
-use crate::server::connection::Connection;
-use crate::server::link::{Lane, LinkId};
-use crate::server::registry::Registry;
-use crate::server::replies::ReplyRoutes;
 use crate::state::Time;
-use crate::state::budget::{Budget, Payload};
 use crate::transport::stream::Stream;
 
 /// The bulk lane gets one of so many pings.
@@ -70,7 +70,7 @@ pub struct Uplink {
     pub params: SessionParams,
     /// This host's address as the upstream sees it, unless that is loopback.
     pub own_ip: Option<IpAddr>,
-    pub switchboard: Switchboard,
+    pub router: Router,
     pub pings: u64,
 }
 
@@ -145,7 +145,7 @@ impl Shared {
         }
     }
 
-    /// Read it under the lock, so that the switchboard never sees it go back.
+    /// Read it under the lock, so that the router never sees it go back.
     pub fn now(&self) -> Time {
         self.started.elapsed()
     }
@@ -160,13 +160,13 @@ impl Shared {
         else {
             return;
         };
-        let due = uplink.switchboard.take_due(self.now());
+        let due = uplink.router.take_due(self.now());
         let lanes = (!due.is_empty()).then(|| [uplink.main.clone(), uplink.bulk.clone()]);
         for upward in due {
             uplink.post(upward, &self.front.budget);
         }
-        let is_sooner = uplink.switchboard.next_due() < *next_wakeup;
-        *next_wakeup = uplink.switchboard.next_due().min(*next_wakeup);
+        let is_sooner = uplink.router.next_due() < *next_wakeup;
+        *next_wakeup = uplink.router.next_due().min(*next_wakeup);
         drop(core);
         lanes.iter().flatten().for_each(Lane::flush);
         if is_sooner {
@@ -183,7 +183,7 @@ impl Shared {
             if core.stopped {
                 return;
             }
-            let due = core.uplink.as_ref().map(|it| it.switchboard.next_due());
+            let due = core.uplink.as_ref().map(|it| it.router.next_due());
             core.next_wakeup = due.unwrap_or(Time::MAX);
             match due {
                 Some(due) => _ = self.due_sooner.wait_until(&mut core, self.started + due),

@@ -10,15 +10,15 @@ use parking_lot::{Condvar, Mutex};
 
 use super::outage::Outage;
 use super::receive::read_lane;
+use super::router::Router;
 use super::shared::{Shared, Uplink};
-use super::switchboard::Switchboard;
 use crate::agent::session::{Backoff, Connection, DialError, Patience, dial, resolve};
 use crate::error::{Code, Error, Reason, error};
+use crate::front::link::{Lane, time_to_finish};
 use crate::limits::{HEARTBEAT_TIMEOUT, heartbeat_interval, link_timeout};
 use crate::logging;
 use crate::protocol::link::{BULK_LANE, LINK_VERSION, MAIN_LANE, Up};
 use crate::protocol::{Hello, SessionParams, VERSIONS};
-use crate::server::link::{Lane, time_to_finish};
 use crate::text::{clip, show_duration};
 use crate::transport::deadline::Deadline;
 use crate::transport::fork::random;
@@ -97,7 +97,7 @@ fn serve(shared: &Shared, opened: Opened) -> io::Error {
         own_ip: main.stream().reached_at(),
         main: main.clone(),
         bulk: bulk.clone(),
-        switchboard: Switchboard::new(shared.now(), timeout),
+        router: Router::new(shared.now(), timeout),
         params,
         pings: 0,
     });

@@ -11,10 +11,10 @@ use parking_lot::MutexGuard;
 
 use super::effects::Effects;
 use super::shared::{Core, Shared};
+use crate::budget::Budget;
 use crate::error::{Code, Error, Result};
 use crate::logging;
-use crate::state::budget::Budget;
-use crate::state::saved::Write;
+use crate::state::records::Write;
 use crate::state::{Config, Input, Response, State};
 use crate::storage::{Database, Directory};
 

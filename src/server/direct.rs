@@ -3,21 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::backend::{Backend, Front};
-use super::calls::send_keep_alive;
-use super::connection::{Connection, Witness};
 use super::effects::Effects;
-use super::link::Link;
-use super::registry::Registry;
 use super::relayed;
 use super::shared::Shared;
+use crate::budget::Payload;
 use crate::error::{Error, Result, error};
+use crate::front::backend::{Backend, Front};
+use crate::front::calls::send_keep_alive;
+use crate::front::connection::{Connection, Sentinel};
+use crate::front::link::Link;
+use crate::front::registry::Registry;
 use crate::protocol::link::{Caller, ConnectionId, Control, Down, Up};
 use crate::protocol::{
-    Heartbeat, HeartbeatResponse, Hello, Reply, Request, SessionParams, WITNESS_ATTEMPT,
+    Heartbeat, HeartbeatResponse, Hello, Reply, Request, SENTINEL_ATTEMPT, SessionParams,
     small_frame,
 };
-use crate::state::budget::Payload;
 use crate::state::{Answer, CallId, Input, Response};
 
 impl Backend for Shared {
@@ -33,9 +33,9 @@ impl Backend for Shared {
         self.core.lock().stopped
     }
 
-    fn is_for_witness(&self, hello: &Hello) -> bool {
+    fn is_for_sentinel(&self, hello: &Hello) -> bool {
         let spare_slot = self.config.limits.calls_in_flight as u32;
-        hello.slot == Some(spare_slot) && hello.attempt == WITNESS_ATTEMPT
+        hello.slot == Some(spare_slot) && hello.attempt == SENTINEL_ATTEMPT
     }
 
     fn note_refusal(&self, host: String, refusal: &Error) {
@@ -60,7 +60,7 @@ impl Backend for Shared {
             return Ok(self.config.session_params(hello, 0));
         }
         let rank = core.state.config().check_hello(hello)?;
-        let needs_place = !self.is_for_witness(hello);
+        let needs_place = !self.is_for_sentinel(hello);
         if needs_place {
             core.registry.check_room(hello, rank)?;
         }
@@ -105,16 +105,16 @@ impl Backend for Shared {
         connection: &Arc<Connection>,
         control: Control,
         heartbeat: Heartbeat,
-    ) -> Option<Arc<Witness>> {
+    ) -> Option<Arc<Sentinel>> {
         // An empty response undoes nothing that an earlier one said.
         let keep_alive = || connection.post(&small_frame(&HeartbeatResponse::default()));
         let mut core = self.lock_for_client(keep_alive);
-        let witness = core.registry.witness(control.client);
+        let sentinel = core.registry.sentinel(control.client);
         let mut effects = Effects::default();
         let response = self.hear(&mut core, control, heartbeat, &mut effects);
         self.release(core, effects);
         connection.post(&small_frame(&response));
-        witness
+        sentinel
     }
 
     fn request(

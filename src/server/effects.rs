@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::connection::Connection;
-use super::link::{Link, LinkId};
-use super::replies::AddressedReplies;
+use crate::front::connection::Connection;
+use crate::front::link::{Link, LinkId};
+use crate::front::replies::AddressedReplies;
 use crate::protocol::link::Down;
 use crate::protocol::{HeartbeatResponse, small_frame};
 use crate::state::{Config, Event};

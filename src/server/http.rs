@@ -8,9 +8,9 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 
-use super::accept::{AcceptLimits, Acceptor, Incoming};
 use super::shared::Shared;
 use crate::error::Result;
+use crate::front::accept::{AcceptLimits, Acceptor, Incoming};
 use crate::status::PAGE;
 use crate::transport::deadline::Deadline;
 use crate::transport::tls::ServerTls;

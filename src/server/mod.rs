@@ -1,33 +1,16 @@
 //! The coordinator: sockets and threads around the rules in `state`.
 
-pub(crate) mod accept;
-pub(crate) mod backend;
 mod builder;
-mod calls;
-pub(crate) mod capacity;
-mod cgroup;
 mod committer;
-pub(crate) mod connection;
-mod control;
 mod direct;
 mod effects;
 mod fairness;
-pub(crate) mod handshake;
 mod http;
-mod intake;
 mod launched;
-pub(crate) mod link;
-pub(crate) mod listen;
-pub(crate) mod memory;
-pub(crate) mod registry;
 mod relayed;
-pub(crate) mod replies;
 mod shared;
 mod staleness;
-mod threads;
-pub(crate) mod throttle;
 mod viewers;
-mod witness;
 
 #[cfg(test)]
 mod tests;
@@ -41,12 +24,13 @@ use std::time::{Duration, Instant};
 pub use builder::CoordinatorBuilder;
 use parking_lot::Mutex;
 
-use self::accept::{Acceptor, Incoming};
 use self::committer::Committer;
 use self::shared::{Core, Shared};
 use crate::cluster::task::IntoTask;
 use crate::cluster::topology::Topology;
 use crate::error::{Error, Result, error};
+use crate::front::accept::{Acceptor, Incoming};
+use crate::front::handshake;
 use crate::limits::linger;
 use crate::protocol::token::Token;
 use crate::protocol::{Handshake, small_frame};

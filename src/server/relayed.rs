@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::effects::Effects;
-use super::handshake::is_routine;
-use super::link::Link;
 use super::shared::{Core, Shared};
+use crate::budget::Payload;
 use crate::error::{Result, error};
+use crate::front::handshake::is_routine;
+use crate::front::link::Link;
 use crate::protocol::link::{Caller, Control, Down, Up, add_response};
 use crate::protocol::{Hello, Request};
-use crate::state::budget::Payload;
 use crate::state::{ClientId, Input, Response};
 
 pub fn take_message(shared: &Shared, link: &Arc<Link>, message: Up) {

@@ -5,23 +5,23 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::backend::Front;
-use super::capacity::Capacity;
 use super::committer::Commits;
-use super::connection::Connection;
 use super::effects::Effects;
 use super::fairness::{BulkGate, lock_patiently};
 use super::launched::Launched;
-use super::link::{Directory, LinkId};
-use super::registry::Registry;
-use super::replies::ReplyRoutes;
-use super::throttle::Throttle;
 use super::viewers::Viewers;
+use crate::budget::Payload;
 use crate::error::{Result, error};
+use crate::front::backend::Front;
+use crate::front::capacity::Capacity;
+use crate::front::connection::Connection;
+use crate::front::link::{Directory, LinkId};
+use crate::front::registry::Registry;
+use crate::front::replies::ReplyRoutes;
+use crate::front::throttle::Throttle;
 use crate::protocol::link::{Caller, Control, Down, add_response};
 use crate::protocol::token::Token;
 use crate::protocol::{Heartbeat, HeartbeatResponse, Hello, Request};
-use crate::state::budget::Payload;
 use crate::state::{Answer, Config, Event, Input, Output, Response, State, Time};
 use crate::status::Status;
 use crate::transport::tls::ServerTls;
@@ -262,8 +262,8 @@ impl Shared {
         let text = match request {
             Request::Status { json: true } => self.snapshot().to_json() + "\n",
             Request::Status { json: false } => format!("{}\n", self.snapshot()),
-            Request::Witness => {
-                let fault = "a witness needs the spare slot and attempt 0";
+            Request::Sentinel => {
+                let fault = "a sentinel needs the spare slot and attempt 0";
                 return Some(error!(InvalidArgument, "{fault}").into());
             }
             _ => return None,

@@ -3,8 +3,8 @@
 use std::thread;
 use std::time::Duration;
 
+use crate::budget::Payload;
 use crate::protocol::Request;
-use crate::state::budget::Payload;
 use crate::state::{CallId, Input};
 use crate::{Agent, Coordinator};
 

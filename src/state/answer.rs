@@ -4,10 +4,10 @@ use std::sync::{Arc, OnceLock};
 
 use byteorder::{BigEndian, ByteOrder};
 
+use crate::budget::{Blob, Budget, Charge, Payload};
 use crate::error::{Error, Result, error};
 use crate::limits::{BULKY_BYTES, FRAME_BYTES};
 use crate::protocol::{Change, Reply, frame_head};
-use crate::state::budget::{Blob, Budget, Charge, Payload};
 use crate::text::show_size;
 
 /// A key and its new value, or no value if it was deleted.

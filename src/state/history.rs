@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::call::Time;
-use super::saved::{Dirty, Kind, Marks, Records, Urgency, Writes};
+use super::records::{Dirty, Kind, Marks, Records, Urgency, Writes};
 use crate::cluster::task::TaskId;
 use crate::error::Result;
 use crate::status::{HistoryEntry, HistoryKind};

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::answer::Answer;
-use super::budget::Payload;
 use super::call::{CallId, ClientId, Time};
+use crate::budget::Payload;
 use crate::error::{Error, Result};
 use crate::protocol::link::Control;
 use crate::protocol::{Heartbeat, HeartbeatResponse, Hello, Request, SessionParams};

@@ -13,11 +13,10 @@
 //! | `hosts` | which hosts run the tasks, and when the job restarts or ends | `sessions`, `membership` |
 //!
 //! No part changes another. This file and `requests` give each input to its part, `tick` fires their
-//! deadlines, and `route` passes on what they have decided. `record` puts that into the `history`, and
+//! deadlines, and `route` passes on what they have decided. `route_history` puts that into the `history`, and
 //! gives arrivals to `stragglers`. Neither of those decides anything. `saving` serves a state directory.
 
 mod answer;
-pub mod budget;
 mod call;
 mod config;
 mod deadlines;
@@ -27,28 +26,22 @@ mod hosts;
 mod io;
 mod locks;
 mod membership;
-mod record;
+pub mod records;
 mod requests;
 mod rounds;
 mod route;
+mod route_history;
 mod route_hosts;
-pub mod saved;
 mod saving;
 mod sessions;
 mod store;
 mod stragglers;
 mod tick;
 
-#[cfg(test)]
-mod scenarios;
-#[cfg(test)]
-mod simulation;
-
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::answer::Answer;
-use self::budget::Budget;
 use self::call::Wait;
 pub use self::call::{CallId, ClientId, Time};
 pub use self::config::Config;
@@ -59,11 +52,13 @@ pub use self::io::{Event, Input, Output, Response};
 use self::locks::Locks;
 pub use self::membership::Phase;
 use self::membership::{Context, Membership};
+use self::records::Saving;
 use self::rounds::Rounds;
-use self::saved::Saving;
-use self::sessions::{Sessions, forgotten, withdrawn};
+pub use self::sessions::forgotten;
+use self::sessions::{Sessions, withdrawn};
 use self::store::Store;
 use self::stragglers::Stragglers;
+use crate::budget::Budget;
 use crate::clock::AwakeClock;
 use crate::cluster::task::TaskStatus;
 use crate::cluster::topology::Topology;

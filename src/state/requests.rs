@@ -2,11 +2,11 @@
 
 use super::State;
 use super::answer::Answer;
-use super::budget::Payload;
 use super::call::{CallId, Caller, Outcome, Step};
 use super::membership::{Membership, Process};
 use super::rounds::Arrival;
 use super::sessions::{Admission, forgotten, withdrawn};
+use crate::budget::Payload;
 use crate::cluster::ranks::RankSet;
 use crate::cluster::task::TaskStatus;
 use crate::error::{Code, Result};

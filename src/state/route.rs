@@ -232,8 +232,16 @@ impl State {
 
 #[cfg(test)]
 impl State {
+    pub fn sessions(&self) -> &super::Sessions {
+        &self.sessions
+    }
+
+    pub fn hosts(&self) -> Option<&super::Hosts> {
+        self.hosts.as_ref()
+    }
+
     /// Checks each part, and that they agree. It looks at everything, so only tests run it.
-    pub(super) fn assert_invariants(&self) {
+    pub fn assert_invariants(&self) {
         self.sessions.assert_invariants();
         self.membership.assert_invariants(&self.sessions);
         self.rounds.assert_invariants(&self.membership);

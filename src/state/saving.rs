@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::State;
-use super::budget::{Budget, Payload};
 use super::call::{CallId, Step, Time, Wait};
 use super::config::Config;
 use super::history::Subject;
 use super::io::Event;
 use super::membership::Phase;
-use super::saved::{Kind, Record, Records, Saving, Urgency, Write, Writes};
+use super::records::{Kind, Record, Records, Saving, Urgency, Write, Writes};
 use super::sessions::SavedWait;
+use crate::budget::{Budget, Payload};
 use crate::clock::AwakeClock;
 use crate::cluster::layout::Layout;
 use crate::error::{Result, error};

@@ -41,7 +41,7 @@ impl State {
     }
 
     /// When the next wait times out, or the next session or lease expires.
-    pub(super) fn next_deadline(&self) -> Time {
+    pub fn next_deadline(&self) -> Time {
         self.next_timeout()
             .min(self.sessions.next_expiry())
             .min(self.locks.next_lapse())

@@ -13,7 +13,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::directory::{DATABASE, DRAFT, Directory, LOG, TALLY, private_file};
 use crate::error::{Error, Result, error};
-use crate::state::saved::{Record, Write};
+use crate::state::records::{Record, Write};
 
 /// "CORD", in the header of the file.
 const APPLICATION_ID: i32 = 0x434f_5244;

@@ -15,7 +15,7 @@ pub use self::none::Database;
 mod none {
     use super::Directory;
     use crate::error::Result;
-    use crate::state::saved::{Record, Write};
+    use crate::state::records::{Record, Write};
 
     pub enum Database {}
 

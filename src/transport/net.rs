@@ -58,9 +58,3 @@ pub(super) fn ready_by(
         }
     }
 }
-
-/// This host's name, from the kernel. It involves no look-up.
-pub fn host_name() -> String {
-    let system = rustix::system::uname();
-    system.nodename().to_string_lossy().into_owned()
-}

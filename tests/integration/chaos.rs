@@ -263,7 +263,7 @@ fn survivors_of_kills_among_cuts_see_one_history() {
     let cuts: u64 = survivors.iter().map(|(_, proxy, _)| proxy.cuts()).sum();
     assert!(cuts > 20, "only {cuts} cuts");
 
-    let (witness, _, history) = &survivors[0];
+    let (sentinel, _, history) = &survivors[0];
     for (_, _, outcomes) in &survivors {
         assert_eq!(outcomes, history);
     }
@@ -278,7 +278,7 @@ fn survivors_of_kills_among_cuts_see_one_history() {
     let expected: Vec<Vec<u8>> = (0..ROUNDS).map(alive_in).collect();
     assert_eq!(Vec::from_iter(history.iter().flatten().cloned()), expected);
 
-    let statuses = witness.task_states().unwrap();
+    let statuses = sentinel.task_states().unwrap();
     let dead = statuses
         .iter()
         .filter(|task| task.state == TaskState::Error);
@@ -297,7 +297,7 @@ fn survivors_of_kills_among_cuts_see_one_history() {
     }
 
     let count: usize = expected.iter().map(Vec::len).sum();
-    assert_eq!(witness.store().increment("n", 0), Ok(count as i64));
+    assert_eq!(sentinel.store().increment("n", 0), Ok(count as i64));
     let mut released = Vec::new();
     for _ in 0..12 + victims.len() {
         if let WatchEvent::Deleted { key } = changes.events().recv_timeout(LONG).unwrap().unwrap() {
@@ -307,7 +307,7 @@ fn survivors_of_kills_among_cuts_see_one_history() {
     released.sort();
     assert_eq!(released, victims.map(|rank| format!("claims/{rank:02}")));
     assert_eq!(
-        witness.store().list("claims").unwrap().len(),
+        sentinel.store().list("claims").unwrap().len(),
         survivors.len()
     );
     parallel(survivors.len(), |place| {

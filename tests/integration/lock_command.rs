@@ -14,7 +14,7 @@ use crate::support::*;
 
 /// It ignores SIGTERM, and so does a child that has left its session.
 const STUBBORN: &str =
-    "trap '' TERM; setsid sleep 60 & echo warden $PPID shell $$ child $! ready; wait";
+    "trap '' TERM; setsid sleep 60 & echo guard $PPID shell $$ child $! ready; wait";
 
 fn locked(server: &Coordinator, options: &str, script: &str) -> Command {
     let address = server.address();
@@ -23,11 +23,11 @@ fn locked(server: &Coordinator, options: &str, script: &str) -> Command {
     command
 }
 
-/// Returns the process, and the ids of the warden and of the command's two processes.
+/// Returns the process, and the ids of the guard and of the command's two processes.
 fn start_stubborn(server: &Coordinator) -> (Running, [u32; 3]) {
     let mut holder = Running::start(locked(server, "", STUBBORN));
     let said = holder.expect("ready");
-    let pids = ["warden ", "shell ", "child "].map(|label| number_after(&said, label));
+    let pids = ["guard ", "shell ", "child "].map(|label| number_after(&said, label));
     (holder, pids)
 }
 
@@ -110,10 +110,10 @@ fn the_command_is_gone_before_the_next_holder_if_lock_is_stopped_or_killed() {
 }
 
 #[test]
-fn the_command_ends_with_its_warden_and_with_the_coordinator() {
+fn the_command_ends_with_its_guard_and_with_the_coordinator() {
     let server = serve(tasks(1).heartbeat_timeout(ms(3000)));
-    let (holder, [warden, shell, child]) = start_stubborn(&server);
-    signal(warden, Signal::KILL);
+    let (holder, [guard, shell, child]) = start_stubborn(&server);
+    signal(guard, Signal::KILL);
     holder.finish(137);
     assert!(has_ended(shell) && has_ended(child));
 

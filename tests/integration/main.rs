@@ -46,6 +46,7 @@ mod run_torch;
 mod samples;
 #[cfg(feature = "cli")]
 mod scripts;
+mod sentinel;
 #[cfg(feature = "cli")]
 mod signalled;
 mod slow_links;
@@ -59,4 +60,3 @@ mod supervising;
 mod system_limits;
 #[cfg(all(feature = "cli", feature = "tls"))]
 mod tls;
-mod witness;

@@ -42,7 +42,7 @@ fn play(role: &str, address: &str) -> Result<()> {
             }
         }
     }
-    // Enough cancels to show that this task keeps its control connection busy, and for its witness to open.
+    // Enough cancels to show that this task keeps its control connection busy, and for its sentinel to open.
     for _ in 0..100 {
         let get = store.start_get("never", LONG)?;
         thread::sleep(ms(2));

@@ -310,7 +310,7 @@ impl Call {
                 return Err(refusal);
             }
             DialError::NoSocket(_) => {
-                let has_made_room = self.session.give_up_witness();
+                let has_made_room = self.session.give_up_sentinel();
                 if !was_sent && !has_made_room {
                     return Err(error!(ResourceExhausted, "{error}"));
                 }

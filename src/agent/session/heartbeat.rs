@@ -19,7 +19,7 @@ use crate::transport::net::deadline_after;
 /// An error with a long list of missing tasks is the largest thing that a response carries.
 const RESPONSE_BYTES: usize = 16 << 20;
 
-/// A task that gets more responses than this in one interval opens a witness.
+/// A task that gets more responses than this in one interval opens a sentinel.
 const QUIET_RESPONSES: u32 = 4;
 
 const LONGEST_OUTAGE_PAUSE: Duration = Duration::from_millis(400);
@@ -83,7 +83,7 @@ impl HeartbeatLoop {
             self.next_heartbeat = now + self.session.interval();
             self.unanswered_since.get_or_insert(now);
             self.session.age_spare_connections();
-            self.session.check_witness();
+            self.session.check_sentinel();
             self.responses = 0;
         }
         let must_dial = now >= self.dial_time();
@@ -178,7 +178,7 @@ impl HeartbeatLoop {
                 self.session.handle_response(response);
                 self.responses = self.responses.saturating_add(1);
                 if self.responses > QUIET_RESPONSES {
-                    self.session.want_witness();
+                    self.session.want_sentinel();
                 }
             }
             Err(error) => {

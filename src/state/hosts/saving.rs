@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::protocol::hosts::Failure;
 use crate::protocol::record;
 use crate::state::call::Time;
-use crate::state::saved::{Kind, Records, Writes};
+use crate::state::records::{Kind, Records, Writes};
 
 struct SavedHosts {
     table: SavedTable,

@@ -12,13 +12,13 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::answer::Answer;
-use super::budget::{Budget, Charge};
 use super::call::{CallId, Caller, ClientId, Completed, Outcome, Step, Time, Wait};
 use super::config::Config;
 use super::deadlines::Deadlines;
 use super::history::Subject;
-use super::saved::Dirty;
+use super::records::Dirty;
 use super::sessions::Sessions;
+use crate::budget::{Budget, Charge};
 use crate::error::error;
 use crate::limits::check_name;
 use crate::protocol::key::normalise_key;

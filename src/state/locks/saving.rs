@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::protocol::record;
 use crate::state::call::Time;
 use crate::state::history::Subject;
-use crate::state::saved::{Kind, Marks, Records, Writes};
+use crate::state::records::{Kind, Marks, Records, Writes};
 use crate::state::sessions::Sessions;
 
 record!(Ticket: client, number);

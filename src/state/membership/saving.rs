@@ -11,7 +11,7 @@ use crate::error::{Result, error};
 use crate::protocol::sync_point::Agreement;
 use crate::protocol::{choice, record};
 use crate::state::call::Time;
-use crate::state::saved::{Kind, Marks, Records, Writes};
+use crate::state::records::{Kind, Marks, Records, Writes};
 
 choice!(Phase, "phase": 0 => Forming, 1 => Running, 2 => Failed(cause), 3 => Finished);
 choice!(TaskPhase, "task phase":

@@ -9,7 +9,7 @@ use crate::cluster::ranks::RankSet;
 use crate::error::Error;
 use crate::state::call::{CallId, ClientId, Time};
 use crate::state::config::Config;
-use crate::state::saved::Dirty;
+use crate::state::records::Dirty;
 use crate::text::Printable;
 
 /// Where a task is within the present generation.

@@ -5,12 +5,12 @@ use std::time::Duration;
 use super::combine::{Contribution, check_agreement};
 use super::series::Series;
 use super::{Rounds, Target};
+use crate::budget::Payload;
 use crate::cluster::ranks::RankSet;
 use crate::error::{Error, Result, error};
 use crate::limits::check_name;
 use crate::protocol::{Operation, Scope};
 use crate::state::answer::Answer;
-use crate::state::budget::Payload;
 use crate::state::call::CallId;
 
 impl Rounds {

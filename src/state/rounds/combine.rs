@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use crate::budget::{Blob, Budget, Payload};
 use crate::cluster::layout::Layout;
 use crate::cluster::ranks::RankSet;
 use crate::cluster::topology::Device;
 use crate::error::{Result, error};
 use crate::protocol::{Element, Operation, Reduction, Reply, Scope, decode, split_payload};
 use crate::state::answer::Answer;
-use crate::state::budget::{Blob, Budget, Payload};
 use crate::state::call::CallId;
 
 /// Up to this size, a gather is joined into one buffer, which is quicker to send than many small ones.

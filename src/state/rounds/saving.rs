@@ -7,7 +7,7 @@ use super::Rounds;
 use super::live::LiveSets;
 use crate::error::Result;
 use crate::state::call::{CallId, Time};
-use crate::state::saved::{Kind, Marks, Records, Writes};
+use crate::state::records::{Kind, Marks, Records, Writes};
 
 impl Rounds {
     #[cfg(test)]

@@ -16,7 +16,7 @@ use self::unsaved::Unsaved;
 use super::answer::Answer;
 use super::call::{CallId, ClientId, Time, Wait};
 use super::config::Config;
-use super::saved::Urgency;
+use super::records::Urgency;
 use crate::error::{Error, Reason, Result, error};
 use crate::protocol::{Heartbeat, Hello, OpenSection, RequestId};
 use crate::text::clip;

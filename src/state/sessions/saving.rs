@@ -10,7 +10,7 @@ use crate::error::{Error, Result, error};
 use crate::protocol::{Reply, record};
 use crate::state::answer::Answer;
 use crate::state::call::{CallId, ClientId, Time};
-use crate::state::saved::{Kind, Marks, Records, Writes};
+use crate::state::records::{Kind, Marks, Records, Writes};
 
 struct SavedSession {
     id: u64,

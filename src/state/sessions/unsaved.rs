@@ -6,7 +6,7 @@ use super::slots::SavedWait;
 use crate::protocol::{Reply, choice};
 use crate::state::answer::Answer;
 use crate::state::call::{CallId, ClientId, Time};
-use crate::state::saved::{Dirty, Kind, Writes};
+use crate::state::records::{Dirty, Kind, Writes};
 
 pub enum SavedProgress {
     /// Nothing is kept.

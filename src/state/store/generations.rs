@@ -6,9 +6,9 @@
 
 use super::Store;
 use super::keys::{Entry, Owner};
+use crate::budget::Payload;
 use crate::error::Result;
 use crate::limits::check_value;
-use crate::state::budget::Payload;
 use crate::state::call::{ClientId, FOR_EVER, is_kept};
 
 impl Store {

@@ -6,9 +6,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::keys::Keys;
+use crate::budget::Charge;
 use crate::error::{Error, Result, error};
 use crate::state::answer::Answer;
-use crate::state::budget::Charge;
 use crate::state::call::{Access, CallId, Completed};
 use crate::text::quoted;
 

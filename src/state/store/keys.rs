@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
+use crate::budget::{Blob, Payload};
 use crate::error::{Error, Result, error};
 use crate::state::answer::Update;
-use crate::state::budget::{Blob, Payload};
 use crate::state::call::{Access, ClientId};
-use crate::state::saved::Dirty;
+use crate::state::records::Dirty;
 use crate::text::quoted;
 
 /// What an entry costs beyond its key and value: the tree's node and three allocations.
@@ -227,7 +227,7 @@ impl Keys {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::state::budget::Budget;
+    use crate::budget::Budget;
 
     #[test]
     fn a_store_past_its_limit_takes_a_write_that_does_not_grow_it() {

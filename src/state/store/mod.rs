@@ -2,10 +2,10 @@
 //!
 //! Each request is applied whole, in one step, which is what makes the store linearizable.
 
+mod counted_barriers;
 mod generations;
 mod gets;
 mod keys;
-mod meetings;
 mod queues;
 mod saving;
 mod watches;
@@ -15,17 +15,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::counted_barriers::CountedBarriers;
 use self::gets::{Get, WaitingGets, Wants};
 use self::keys::{ENTRY_OVERHEAD, Keys};
-use self::meetings::Meetings;
 use self::queues::Queues;
 use self::watches::{HISTORY, TASKS, Target, Watches};
 use super::answer::{Answer, Update};
-use super::budget::{Blob, Budget, Payload};
 use super::call::{CallId, Caller, ClientId, Completed, Outcome, Step, Time, Wait};
 use super::deadlines::Deadlines;
-use super::saved::Dirty;
+use super::records::Dirty;
 use super::sessions::Sessions;
+use crate::budget::{Blob, Budget, Payload};
 use crate::cluster::task::TaskStatus;
 use crate::error::{Result, error};
 use crate::limits::{Limits, check_name};
@@ -40,7 +40,7 @@ pub struct Store {
     keys: Keys,
     gets: WaitingGets,
     queues: Queues,
-    meetings: Meetings,
+    barriers: CountedBarriers,
     watches: Watches,
     /// Of the calls that wait.
     deadlines: Deadlines<CallId>,
@@ -64,7 +64,7 @@ impl Store {
             keys: Keys::default(),
             gets: WaitingGets::default(),
             queues: Queues::default(),
-            meetings: Meetings::default(),
+            barriers: CountedBarriers::default(),
             deadlines: Deadlines::default(),
             generation: 0,
             presets: BTreeMap::new(),
@@ -166,13 +166,13 @@ impl Store {
                 timeout,
             } => {
                 let name = self.key(&name)?.into();
-                self.meetings.check_count(sessions, &name, count)?;
+                self.barriers.check_count(sessions, &name, count)?;
                 caller.check_may_wait()?;
                 let call = caller.call;
-                self.meetings
+                self.barriers
                     .arrive(call, (name, count), who, &self.budget)?;
                 self.deadlines.set(call, now, timeout);
-                self.meetings
+                self.barriers
                     .pass(sessions, call.client, &mut self.completed);
                 return Ok(Step::Wait(Wait::Store));
             }
@@ -323,7 +323,7 @@ impl Store {
         self.deadlines.clear(&call);
         self.gets.remove(call);
         self.queues.stop_waiting(call);
-        self.meetings.withdraw(call);
+        self.barriers.withdraw(call);
         self.watches.stop_waiting(call);
     }
 
@@ -341,7 +341,7 @@ impl Store {
 
     /// A client has a control connection again, so its pops can be given items, and it counts at barriers.
     pub fn reconnected(&mut self, sessions: &Sessions, client: ClientId) {
-        self.meetings.pass(sessions, client, &mut self.completed);
+        self.barriers.pass(sessions, client, &mut self.completed);
         self.queues.serve(client, &mut self.completed);
     }
 
@@ -363,7 +363,7 @@ impl Store {
         if let Some(get) = self.gets.remove(call) {
             self.completed
                 .push((call, get.timed_out(&self.keys, &waited).into()));
-        } else if let Some(error) = self.meetings.time_out(sessions, call, &waited) {
+        } else if let Some(error) = self.barriers.time_out(sessions, call, &waited) {
             self.completed.push((call, error.into()));
         } else if let Some(queue) = self.queues.stop_waiting(call) {
             let error = error!(
@@ -377,7 +377,7 @@ impl Store {
 
     /// What a call waits for, such as `for the key "id"`.
     pub fn describe(&self, call: CallId) -> Option<String> {
-        if let Some(barrier) = self.meetings.describe(call) {
+        if let Some(barrier) = self.barriers.describe(call) {
             return Some(format!("at the store's barrier {barrier}"));
         }
         match self.gets.get(call) {
@@ -403,7 +403,7 @@ impl Store {
         self.gets.assert_invariants(&self.keys);
         self.queues
             .assert_invariants(|client| sessions.is_connected(client));
-        self.meetings.assert_invariants(sessions);
+        self.barriers.assert_invariants(sessions);
         self.watches.assert_invariants();
         assert!(self.completed.is_empty());
         for call in self.deadlines.keys() {
@@ -414,7 +414,7 @@ impl Store {
     #[cfg(test)]
     pub fn waiting_count(&self) -> usize {
         self.gets.len()
-            + self.meetings.waiting_count()
+            + self.barriers.waiting_count()
             + self.queues.waiting_count()
             + self.watches.waiting_count()
     }

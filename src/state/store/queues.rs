@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use super::keys::{Entry, range_within};
+use crate::budget::Blob;
 use crate::state::answer::Answer;
-use crate::state::budget::Blob;
 use crate::state::call::{Access, CallId, ClientId, Completed};
-use crate::state::saved::Dirty;
+use crate::state::records::Dirty;
 
 /// A pop that waits.
 struct Pop {

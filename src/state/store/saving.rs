@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::Store;
 use super::keys::{ENTRY_OVERHEAD, Entry, Keys, Owner};
+use crate::budget::Blob;
 use crate::error::Result;
 use crate::protocol::choice;
-use crate::state::budget::Blob;
-use crate::state::saved::{Kind, Marks, Records, Writes};
+use crate::state::records::{Kind, Marks, Records, Writes};
 
 choice!(Owner, "owner": 0 => Nobody, 1 => Claimant(client), 2 => Unjoined(client));
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::Store;
 use super::keys::{ENTRY_OVERHEAD, Entry, Owner, absent, range_within};
+use crate::budget::{Blob, Payload};
 use crate::error::{Result, error};
 use crate::limits::check_value;
 use crate::protocol::key::ancestors;
 use crate::protocol::{WriteMode, split_payload};
 use crate::state::answer::Answer;
-use crate::state::budget::{Blob, Payload};
 use crate::state::call::{Caller, FOR_EVER, Role};
 use crate::text::quoted;
 

@@ -2,15 +2,15 @@
 
 mod locks;
 mod outage;
+mod sentinel;
 mod steps;
-mod witness;
 
 use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
-use self::witness::Witness;
+use self::sentinel::Sentinel;
 use super::dial::{Backoff, Connection, DialError, Patience, Target, dial};
 use super::notifier::FailureNotifier;
 use super::search::Contact;
@@ -52,7 +52,7 @@ pub struct Session {
 struct SessionState {
     clock: AwakeClock,
     slots: Slots,
-    witness: Witness,
+    sentinel: Sentinel,
     sections: Sections,
     /// A heartbeat is on its way whose response will make the heartbeat thread plan its sleep again.
     is_replanning: bool,
@@ -482,7 +482,7 @@ impl Session {
         }
         state.ended.get_or_insert(refusal);
         state.slots.close_idle();
-        state.witness = Witness::Tried;
+        state.sentinel = Sentinel::Tried;
         drop(state);
         *self.control.lock() = None;
         self.changed.notify_all();

@@ -10,12 +10,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::series::Series;
+use crate::budget::{Budget, Charge};
 use crate::cluster::ranks::RankSet;
 use crate::error::{Error, Reason, Result, error};
 use crate::protocol::Scope;
 use crate::state::answer::Answer;
-use crate::state::budget::{Budget, Charge};
-use crate::state::saved::Dirty;
+use crate::state::records::Dirty;
 use crate::text::quoted;
 
 /// How a one-shot barrier ended. It is kept until the generation ends.

@@ -7,8 +7,8 @@ use crate::cluster::ranks::RankSet;
 use crate::error::{Error, Result};
 use crate::protocol::{Reply, choice, record};
 use crate::state::answer::Answer;
+use crate::state::records::{Kind, Marks, Records, Writes};
 use crate::state::rounds::series::Series;
-use crate::state::saved::{Kind, Marks, Records, Writes};
 
 enum SavedOneShot {
     Passed(RankSet),

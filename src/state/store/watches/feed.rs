@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::budget::{Budget, Charge};
 use crate::error::Result;
 use crate::state::answer::{Answer, Update};
-use crate::state::budget::{Budget, Charge};
 use crate::state::call::CallId;
 
 /// A batch never crosses a multiple of this. That bounds the work of one call, and brings watchers

@@ -11,11 +11,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use self::feed::Feed;
+use crate::budget::Budget;
 use crate::error::{Error, Result, error};
 use crate::state::answer::{Answer, Update};
-use crate::state::budget::Budget;
 use crate::state::call::{CallId, ClientId, Completed, Outcome, Step, Wait};
-use crate::state::saved::{Dirty, Urgency};
+use crate::state::records::{Dirty, Urgency};
 use crate::text::show_size;
 
 /// The path of a watch of the tasks. No normalised key looks like this.

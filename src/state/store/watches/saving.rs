@@ -7,7 +7,7 @@ use super::{Target, Watcher, Watches};
 use crate::error::{Result, error};
 use crate::protocol::{choice, record};
 use crate::state::call::CallId;
-use crate::state::saved::{Kind, Marks, Records, Writes};
+use crate::state::records::{Kind, Marks, Records, Writes};
 
 record!(Target: path, oldest_generation);
 choice!(Watcher, "watcher": 0 => Following { target, cursor }, 1 => Ended(error));

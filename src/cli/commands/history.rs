@@ -1,0 +1,136 @@
+//! `coordinator history`.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use crate::cli::discovery::client::Client;
+use crate::cli::exit::{Failure, Outcome};
+use crate::output::console::say;
+use crate::status::HistoryEntry;
+use crate::{Code, Error};
+
+/// Far more than any entry takes.
+const LINE_BYTES: u64 = 1 << 20;
+/// How many of a file's torn lines get a warning of their own.
+const NAMED_LINES: u64 = 10;
+
+#[derive(Args)]
+pub struct History {
+    /// Go on printing entries as they are made
+    #[arg(long, short)]
+    follow: bool,
+    /// Print each entry as one line of JSON
+    #[arg(long)]
+    json: bool,
+    /// Print this file, which `serve` or `run` has written, and ask no coordinator
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["follow", "address", "address_file"])]
+    history_file: Option<PathBuf>,
+    #[command(flatten)]
+    client: Client,
+}
+
+impl History {
+    pub fn run(self) -> Outcome {
+        if let Some(path) = &self.history_file {
+            return self.print_file(path);
+        }
+        let store = self.client.connect()?;
+        if self.follow {
+            for entry in store.watch_history()?.events() {
+                match entry {
+                    Err(end) if is_orderly_stop(&end) => break,
+                    entry => self.print(&entry?)?,
+                }
+            }
+        } else {
+            let status = store.status()?;
+            // Printing nothing would say that nothing has happened.
+            if status.history.is_empty() && !has_history(&status.to_json()) {
+                return Err(Failure::Failed(
+                    "the coordinator is of a release that keeps no history".into(),
+                ));
+            }
+            for entry in status.history {
+                self.print(&entry)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn print_file(&self, path: &Path) -> Outcome {
+        let name = path.display();
+        let unreadable =
+            |cause| Failure::Usage(format!("cannot read the history file {name}: {cause}"));
+        let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
+        let (mut has_entries, mut torn) = (false, 0);
+        for number in 1_u64.. {
+            let mut line = Vec::new();
+            match file
+                .by_ref()
+                .take(LINE_BYTES)
+                .read_until(b'\n', &mut line)
+                .map_err(unreadable)? as u64
+            {
+                0 => break,
+                LINE_BYTES => {
+                    return Err(Failure::Failed(format!(
+                        "line {number} of {name} is too long for a history file"
+                    )));
+                }
+                _ => {}
+            }
+            if let Ok(entry) = HistoryEntry::from_json(&line) {
+                has_entries = true;
+                self.print(&entry)?;
+            } else if !line.trim_ascii().is_empty() {
+                torn += 1;
+                if torn <= NAMED_LINES {
+                    say(&format!(
+                        "skipped line {number} of {name}, which is not a whole entry"
+                    ));
+                }
+            }
+        }
+        if torn > NAMED_LINES {
+            say(&format!("skipped {torn} lines in all"));
+        }
+        if torn > 0 && !has_entries {
+            return Err(Failure::Failed(format!(
+                "{name} holds no entry of a history"
+            )));
+        }
+        Ok(())
+    }
+
+    fn print(&self, entry: &HistoryEntry) -> io::Result<()> {
+        if self.json {
+            writeln!(io::stdout(), "{}", entry.to_json())
+        } else {
+            writeln!(io::stdout(), "{entry}")
+        }
+    }
+}
+
+/// A coordinator that was killed or cut off is `Unavailable` too, and only the words differ.
+fn is_orderly_stop(end: &Error) -> bool {
+    let cause = end.root_cause().unwrap_or(end);
+    cause.code() == Code::Unavailable && cause.message().starts_with("the coordinator was stopped")
+}
+
+fn has_history(status: &str) -> bool {
+    serde_json::from_str::<serde_json::Value>(status).is_ok_and(|json| json["history"].is_array())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_history_differs_from_none() {
+        assert!(has_history(r#"{"generation":0,"history":[]}"#));
+        assert!(!has_history(r#"{"generation":0,"summary":"history"}"#));
+    }
+}

@@ -1,0 +1,82 @@
+//! `coordinator relay`.
+
+use std::path::PathBuf;
+use std::thread;
+use std::time::Duration;
+
+use clap::Args;
+
+use crate::Store;
+use crate::cli::exit::Outcome;
+use crate::cli::options::settings::{
+    DEFAULT_ADDRESS, DEFAULT_PORT, is_set, own_name, raise_descriptor_limit,
+};
+use crate::cli::options::tls::TlsFlags;
+use crate::output::address_file::AddressFile;
+use crate::output::console;
+use crate::sys::signals::stop_signal;
+use crate::text::{Printable, read_line_file};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Args)]
+pub struct Relay {
+    /// The coordinator, or another relay; with standbys, all their addresses, separated by commas
+    #[arg(long, value_name = "UPSTREAM")]
+    address: String,
+    /// Where to listen; port 0 picks a free one
+    #[arg(long, value_name = "ADDR", default_value_t = format!("{DEFAULT_ADDRESS}:{DEFAULT_PORT}"))]
+    bind: String,
+    /// Write its own HOST:PORT to this file, atomically, once listening, and remove it at the end
+    #[arg(long, value_name = "PATH")]
+    address_file: Option<PathBuf>,
+    /// The token, which it proves upstream and asks of its clients [default: $COORDINATOR_TOKEN_FILE or $COORDINATOR_TOKEN]
+    #[arg(long, value_name = "PATH", help_heading = "Access")]
+    token_file: Option<PathBuf>,
+    /// Allow listening beyond loopback without a token
+    #[arg(long, conflicts_with = "token_file", help_heading = "Access")]
+    no_auth: bool,
+    #[command(flatten)]
+    tls: TlsFlags,
+    /// Its clients must have a certificate from an authority in this file; --tls-ca is for the upstream's
+    #[arg(long, value_name = "PATH", help_heading = "TLS")]
+    tls_client_ca: Option<PathBuf>,
+}
+
+impl Relay {
+    fn start(&self) -> Outcome<crate::Relay> {
+        let mut upstream = self
+            .tls
+            .for_client(Store::builder(&self.address).with_env()?);
+        if let Some(path) = &self.token_file {
+            upstream = upstream.token(read_line_file(path, "token")?);
+        }
+        let mut builder = crate::Relay::builder(upstream)
+            .no_auth(self.no_auth || is_set("COORDINATOR_NO_AUTH"))
+            .host_name(own_name());
+        if let Some(path) = &self.tls_client_ca {
+            builder = builder.tls_client_ca(path);
+        }
+        Ok(builder.bind(&self.bind)?)
+    }
+
+    pub fn run(self) -> Outcome {
+        let is_stopped = stop_signal()?;
+        console::write_in_background();
+        raise_descriptor_limit();
+        let relay = self.start()?;
+        let (own, upstream) = (relay.address(), Printable(self.address.trim()));
+        log::info!("listening on {own} as a relay to {upstream}");
+        let write = |path| AddressFile::write(path, own);
+        let _address_file = self.address_file.as_deref().map(write).transpose()?;
+        while !is_stopped() {
+            if let Some(refusal) = relay.refusal() {
+                return Err(refusal.into());
+            }
+            thread::sleep(POLL_INTERVAL);
+        }
+        relay.stop();
+        log::info!("stopped; its clients wait for the next relay");
+        Ok(())
+    }
+}

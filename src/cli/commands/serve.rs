@@ -1,0 +1,122 @@
+//! `coordinator serve`.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, thread};
+
+use clap::Args;
+use crossbeam_channel::Receiver;
+
+use crate::cli::exit::{Failure, Outcome, job_failed};
+use crate::cli::options::history::HistorySettings;
+use crate::cli::options::job::JobSettings;
+use crate::cli::options::settings::{DEFAULT_ADDRESS, Settings, raise_descriptor_limit};
+use crate::output::console::{self, Progress, say};
+use crate::sys::signals::stop_signal;
+use crate::{Coordinator, Result, interruptible};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Args)]
+pub struct Serve {
+    /// Exit when the first generation ends, or with --nodes the job: 0 if it shut down, 1 if it failed
+    #[arg(long)]
+    exit_when_done: bool,
+    /// Serve keys, queues and the like to scripts, with no cluster of tasks
+    #[arg(long, group = "Cluster", conflicts_with_all = ["tasks", "job", "recoverable", "exit_when_done", "nodes"])]
+    store_only: bool,
+    /// The tasks come through relays, so set no connections aside for them; past about 7,600 tasks they must
+    #[arg(long)]
+    relayed: bool,
+    /// Wait while another coordinator has the state directory, and then take over
+    #[arg(long, requires = "state_dir", help_heading = "State")]
+    standby: bool,
+    #[command(flatten)]
+    job: JobSettings,
+    #[command(flatten)]
+    history: HistorySettings,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl Serve {
+    fn start(&self, token: Option<&str>) -> Outcome<Coordinator> {
+        if self.job.nodes.is_none() {
+            self.job.check_no_launcher()?;
+            return self.settings.start(DEFAULT_ADDRESS, token);
+        }
+        if !self.settings.cluster().is_empty() {
+            let fault =
+                "with --nodes, each host's `run` says how many tasks it has, and `serve` does not";
+            return Err(Failure::Usage(fault.to_owned()));
+        }
+        let bind = self.settings.bind.as_deref().unwrap_or(DEFAULT_ADDRESS);
+        let start = self.settings.for_hosts(token, self.job.policy()?, "")?;
+        Ok(start(bind, self.standby)?)
+    }
+
+    pub fn run(mut self) -> Outcome {
+        self.settings.is_standby = self.standby;
+        self.settings.is_relayed = self.relayed;
+        let is_stopped = stop_signal()?;
+        console::write_in_background();
+        raise_descriptor_limit();
+        let token = self.settings.token()?;
+        let mut history = self.history.open()?;
+        let coordinator = match interruptible(is_stopped.clone(), || self.start(token.as_deref())) {
+            Err(_) if is_stopped() => return Ok(()),
+            started => Arc::new(started?),
+        };
+        if let Some(file) = &mut history {
+            file.skip_restored(&coordinator);
+        }
+        let _address_file = self.settings.write_address_file(&coordinator)?;
+        let first_outcome = if self.exit_when_done {
+            await_outcome(coordinator.clone())?
+        } else {
+            crossbeam_channel::never()
+        };
+
+        let mut progress = Progress::default();
+        let mut ended = None;
+        while ended.is_none() && !is_stopped() {
+            progress.show_oldest_wait(&coordinator);
+            if let Some(file) = &mut history {
+                file.update(&coordinator);
+            }
+            ended = first_outcome.recv_timeout(POLL_INTERVAL).ok();
+        }
+
+        let outcome = coordinator.try_wait();
+        match &ended {
+            Some(first_outcome) => coordinator.stop_with(first_outcome.clone()),
+            None => coordinator.stop(),
+        }
+        if let Some(file) = &mut history {
+            file.close(&coordinator);
+        }
+        if let Some(first_outcome) = ended {
+            return first_outcome.map_err(|cause| job_failed(&cause));
+        }
+        if self.exit_when_done && self.job.nodes.is_some() {
+            let fault = "stopped before the job had ended";
+            let ended = outcome.ok_or(Failure::Failed(fault.to_owned()))?;
+            return ended.map_err(|cause| job_failed(&cause));
+        }
+        match outcome {
+            None if self.settings.state_dir.is_some() => {
+                log::info!("stopped; the job waits for the next coordinator")
+            }
+            Some(Err(cause)) => say(&format!("stopped; the last generation had failed: {cause}")),
+            _ => log::info!("stopped"),
+        }
+        Ok(())
+    }
+}
+
+/// Waits on a thread, since polling could miss a generation that fails and is at once replaced.
+fn await_outcome(coordinator: Arc<Coordinator>) -> io::Result<Receiver<Result<()>>> {
+    let (sender, outcome) = crossbeam_channel::bounded(1);
+    thread::Builder::new().spawn(move || sender.send(coordinator.wait()))?;
+    Ok(outcome)
+}

@@ -1,0 +1,130 @@
+//! Where a client command looks for its coordinator. The answer can change while it waits.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use socket2::{Domain, Socket, Type};
+
+use super::runs::{self, Entry};
+use crate::cli::exit::{Failure, Outcome};
+use crate::cli::options::settings::{DEFAULT_ADDRESS, DEFAULT_PORT};
+use crate::cli::options::tls::TlsFlags;
+use crate::text::read_line_file;
+
+/// How many runs a message lists.
+const LISTED_RUNS: usize = 8;
+
+/// What the user has said of the address.
+#[derive(Clone)]
+pub enum Source {
+    Address(String),
+    File(PathBuf),
+    Nothing,
+}
+
+#[derive(Clone)]
+pub struct Target {
+    pub address: String,
+    /// If one of this user's runs is at that address, the file that holds its token.
+    pub token_file: Option<PathBuf>,
+    /// That run's TLS.
+    pub tls: TlsFlags,
+    pub choice: Choice,
+}
+
+/// How a target was chosen.
+#[derive(Clone, PartialEq)]
+pub enum Choice {
+    /// The user gave it, or something listens at the default address.
+    Plain,
+    /// It is the user's only run, which these words name.
+    OnlyRun(String),
+    /// It is the default address, for want of anything else.
+    NothingFound,
+}
+
+impl Source {
+    /// Waits for the file to be written. A pipe can be read only once, and so gives a fixed address.
+    pub fn file(path: &Path, timeout: Duration) -> Outcome<Source> {
+        let is_unwritten = || match fs::metadata(path) {
+            Ok(found) => found.is_file() && found.len() == 0,
+            Err(_) => true,
+        };
+        let began = Instant::now();
+        while is_unwritten() && began.elapsed() < timeout {
+            thread::sleep(Duration::from_millis(20));
+        }
+        if path.is_file() {
+            return Ok(Source::File(path.to_owned()));
+        }
+        Ok(Source::Address(read_line_file(path, "address")?))
+    }
+
+    /// Where the coordinator should be now.
+    pub fn target(&self) -> Outcome<Target> {
+        let runs = runs::running();
+        let (address, choice) = match self {
+            Source::Address(address) => (address.clone(), Choice::Plain),
+            Source::File(path) => (read_line_file(path, "address")?, Choice::Plain),
+            Source::Nothing => choose(&runs)?,
+        };
+        let run = runs.into_iter().find(|run| run.is_at(&address));
+        let (token_file, tls) = run.map(|run| (run.token_file, run.tls)).unwrap_or_default();
+        Ok(Target {
+            address,
+            choice,
+            tls,
+            // Reading a pipe again would wait for ever.
+            token_file: token_file.filter(|path| path.is_file()),
+        })
+    }
+
+    /// The present target, if there is one and it is not `tried`.
+    pub fn moved_from(&self, tried: &Target) -> Option<Target> {
+        let has_moved = |target: &Target| {
+            target.address != tried.address
+                || target.token_file != tried.token_file
+                || target.tls != tried.tls
+        };
+        self.target().ok().filter(has_moved)
+    }
+}
+
+/// The default address if something listens there, and otherwise the only run.
+fn choose(runs: &[Entry]) -> Outcome<(String, Choice)> {
+    if default_port_is_taken() {
+        return Ok((DEFAULT_ADDRESS.to_owned(), Choice::Plain));
+    }
+    if runs.is_empty() {
+        return Ok((DEFAULT_ADDRESS.to_owned(), Choice::NothingFound));
+    }
+    if let [run] = runs {
+        let address = run.address().to_string();
+        let name = format!("{address} (pid {}: {})", run.pid, run.program);
+        return Ok((address, Choice::OnlyRun(name)));
+    }
+    let mut choices = Vec::new();
+    for run in runs.iter().take(LISTED_RUNS) {
+        let (address, pid) = (run.address(), run.pid);
+        choices.push(format!("--address {address} (pid {pid}: {})", run.program));
+    }
+    Err(Failure::Usage(format!(
+        "you have {} runs on this host; choose one with {}",
+        runs.len(),
+        choices.join(" or ")
+    )))
+}
+
+/// A socket that reuses addresses and does not listen is refused only by a listener. So this
+/// neither calls whatever is there, nor keeps a coordinator from starting.
+fn default_port_is_taken() -> bool {
+    let bound = Socket::new(Domain::IPV4, Type::STREAM, None).and_then(|socket| {
+        socket.set_reuse_address(true)?;
+        socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).into())
+    });
+    bound.is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
+}

@@ -1,0 +1,5 @@
+//! How a client command finds its coordinator.
+
+pub mod client;
+mod locate;
+pub mod runs;

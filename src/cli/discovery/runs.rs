@@ -1,0 +1,197 @@
+//! The list of this user's `run` commands on this host, by which a client finds one and its token.
+//!
+//! Each has a file in a private directory, and holds a lock on it. The kernel releases that lock
+//! however the process ends, so a file that is not locked is stale.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::{env, process};
+
+use serde::{Deserialize, Serialize};
+
+use crate::cli::commands::token::generate_token;
+use crate::cli::options::settings::DEFAULT_PORT;
+use crate::cli::options::tls::TlsFlags;
+use crate::sys::host_name;
+use crate::text::{clip, tidy};
+
+const EXTENSION: &str = "json";
+
+/// What a `run` says of itself.
+#[derive(Serialize, Deserialize)]
+pub struct Entry {
+    /// Hosts may share a temporary directory.
+    host: String,
+    bound_to: SocketAddr,
+    pub pid: u32,
+    /// The start of the tasks' command line.
+    pub program: String,
+    pub token_file: Option<PathBuf>,
+    #[serde(default)]
+    pub tls: TlsFlags,
+}
+
+impl Entry {
+    /// Describes this process.
+    pub fn new(
+        bound_to: SocketAddr,
+        program: String,
+        token_file: Option<&Path>,
+        tls: TlsFlags,
+    ) -> Entry {
+        Entry {
+            host: host_name(),
+            bound_to,
+            pid: process::id(),
+            program: clip(program, 60),
+            token_file: token_file.and_then(|path| fs::canonicalize(path).ok()),
+            tls,
+        }
+    }
+
+    /// Where a client on this host reaches it.
+    pub fn address(&self) -> SocketAddr {
+        local_address(self.bound_to)
+    }
+
+    /// Whether an address, as a user gave it, leads to this run.
+    pub fn is_at(&self, address: &str) -> bool {
+        let address = tidy(address).to_lowercase();
+        let address = address.trim_start_matches("tcp://").trim_end_matches('/');
+        let (host, port) = match address.rsplit_once(':') {
+            Some((host, port)) if !port.ends_with(']') => (host, port.trim().parse().ok()),
+            _ => (address, Some(DEFAULT_PORT)),
+        };
+        // The port comes first, so that no name is looked up for nothing.
+        if port != Some(self.bound_to.port()) {
+            return false;
+        }
+        let peers = (host.trim_matches(['[', ']']), 0).to_socket_addrs();
+        peers.is_ok_and(|mut peers| peers.any(|peer| self.listens_on(peer.ip())))
+    }
+
+    fn listens_on(&self, ip: IpAddr) -> bool {
+        let own = self.bound_to.ip();
+        // Only an address of this host can be bound.
+        ip == own || (own.is_unspecified() && UdpSocket::bind((ip, 0)).is_ok())
+    }
+}
+
+/// Where this host reaches a listener of its own.
+pub fn local_address(mut bound_to: SocketAddr) -> SocketAddr {
+    if bound_to.ip().is_unspecified() {
+        // A wildcard IPv6 listener also takes IPv4, and containers often lack ::1.
+        bound_to.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    bound_to
+}
+
+/// Keeps a `run` on the list until it is dropped.
+pub struct Listing {
+    pub path: PathBuf,
+    _lock: File,
+}
+
+impl Listing {
+    pub fn add(entry: &Entry) -> io::Result<Listing> {
+        let directory = directory();
+        match DirBuilder::new().mode(0o700).create(&directory) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+            _ => check_private(&directory)?,
+        }
+        let json = serde_json::to_vec(entry)?;
+        // It gets its name only when it is whole and locked.
+        let draft = directory.join(&generate_token()[..12]);
+        let path = draft.with_extension(EXTENSION);
+        let mut file = File::create_new(&draft)?;
+        let added = file
+            .lock()
+            .and_then(|()| file.write_all(&json))
+            .and_then(|()| fs::rename(&draft, &path));
+        if added.is_err() {
+            let _ = fs::remove_file(&draft);
+        }
+        added.map(|()| Listing { path, _lock: file })
+    }
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+pub fn temp_dir() -> PathBuf {
+    or_tmp(env::temp_dir())
+}
+
+/// An empty `TMPDIR` counts as none, and not as the working directory.
+fn or_tmp(named: PathBuf) -> PathBuf {
+    if named.as_os_str().is_empty() {
+        return "/tmp".into();
+    }
+    named
+}
+
+fn directory() -> PathBuf {
+    let user = rustix::process::geteuid().as_raw();
+    temp_dir().join(format!("coordinator-{user}"))
+}
+
+/// Anyone can make a directory of this name first, and would then choose where our clients go.
+fn check_private(directory: &Path) -> io::Result<()> {
+    let found = fs::symlink_metadata(directory)?;
+    let is_ours = found.uid() == rustix::process::geteuid().as_raw();
+    if found.is_dir() && is_ours && found.mode() & 0o077 == 0 {
+        return Ok(());
+    }
+    Err(io::Error::other(format!(
+        "{} is not a directory that only this user can use",
+        directory.display()
+    )))
+}
+
+/// The runs that are alive, by pid. It removes the entries of those that were killed.
+pub fn running() -> Vec<Entry> {
+    let directory = directory();
+    let Ok(files) = check_private(&directory).and_then(|()| fs::read_dir(&directory)) else {
+        return Vec::new();
+    };
+    let paths = files.flatten().map(|file| file.path());
+    let mut entries: Vec<_> = paths.filter_map(|path| read_if_alive(&path)).collect();
+    entries.sort_by_key(|entry| entry.pid);
+    entries
+}
+
+fn read_if_alive(path: &Path) -> Option<Entry> {
+    if path.extension()? != EXTENSION {
+        return None;
+    }
+    let file = File::open(path).ok()?;
+    let entry: Entry = serde_json::from_reader(io::BufReader::new(&file)).ok()?;
+    if entry.host != host_name() {
+        return None;
+    }
+    match file.try_lock_shared() {
+        Err(TryLockError::WouldBlock) => Some(entry),
+        Err(TryLockError::Error(_)) => None,
+        Ok(()) => {
+            let _ = fs::remove_file(path);
+            None
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_tmpdir_is_not_the_working_directory() {
+        assert_eq!(or_tmp("".into()), Path::new("/tmp"));
+        assert_eq!(or_tmp("scratch".into()), Path::new("scratch"));
+    }
+}

@@ -1,0 +1,7 @@
+//! The groups of flags that several commands share.
+
+mod gpus;
+pub mod history;
+pub mod job;
+pub mod settings;
+pub mod tls;

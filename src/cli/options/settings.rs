@@ -1,0 +1,406 @@
+//! The options that `serve` and `run` share, and starting a coordinator from them.
+
+use std::env;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::gpus;
+use super::tls::TlsFlags;
+use crate::cli::exit::{Failure, Outcome};
+use crate::hosts::Policy;
+use crate::output::address_file::AddressFile;
+use crate::sys::host_name;
+use crate::text::{counted, parse_duration, parse_job_sizes, parse_size, read_line_file, tidy};
+use crate::{Coordinator, CoordinatorBuilder, Error, Limits, TaskId};
+
+/// A host alone stands for the default port.
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1";
+pub const DEFAULT_PORT: u16 = 7470;
+
+/// Shows clap the library's message without its code.
+fn plain<T>(parsed: Result<T, Error>) -> Result<T, String> {
+    parsed.map_err(|error| error.message().to_owned())
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    plain(parse_duration(text))
+}
+
+pub fn task(text: &str) -> Result<TaskId, String> {
+    plain(text.parse())
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    plain(parse_size(text))
+}
+
+pub fn count(text: &str) -> Result<usize, String> {
+    text.trim()
+        .parse()
+        .map_err(|_| "it is not a whole number".to_owned())
+}
+
+pub fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !tidy(value).is_empty())
+}
+
+/// The flag beats the variable.
+pub fn connect_timeout(flag: Option<Duration>, default: Duration) -> Outcome<Duration> {
+    const NAME: &str = "COORDINATOR_CONNECT_TIMEOUT";
+    match (flag, variable(NAME)) {
+        (None, Some(text)) => {
+            duration(&text).map_err(|fault| Failure::Usage(format!("{NAME}: {fault}")))
+        }
+        _ => Ok(flag.unwrap_or(default)),
+    }
+}
+
+fn job_sizes(text: &str) -> Result<String, String> {
+    if tidy(text).eq_ignore_ascii_case("gpu") {
+        return Ok(gpus::count()?.to_string());
+    }
+    plain(parse_job_sizes(text))?;
+    let text = tidy(text).trim_end_matches(',');
+    Ok(count(text).map_or_else(|_| text.to_owned(), |count| count.to_string()))
+}
+
+fn assignment(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    Ok((key.trim().to_owned(), value.to_owned()))
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = true)]
+struct Cluster {
+    /// The number of tasks, in a job named worker; `gpu` for one a GPU; or several jobs, as ps=2,worker=6
+    #[arg(short = 'n', long, value_name = "N", value_parser = job_sizes)]
+    tasks: Option<String>,
+    /// A job and its number of tasks; may be repeated
+    #[arg(long, value_name = "NAME=N")]
+    job: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Settings {
+    #[command(flatten)]
+    cluster: Cluster,
+    /// Let this job lose tasks and take replacements; may be repeated
+    #[arg(long, value_name = "JOB")]
+    recoverable: Vec<String>,
+    /// Where to listen; port 0 picks a free one [default: 127.0.0.1:7470; a free port for `run` on one host; `[::]:7470` for `run --nodes` with a token]
+    #[arg(long, value_name = "ADDR")]
+    pub bind: Option<String>,
+    /// Write HOST:PORT to this file, atomically, once listening, and remove it at the end
+    #[arg(long, value_name = "PATH")]
+    pub address_file: Option<PathBuf>,
+    /// Serve a status page, /status.json, /metrics and /healthz here
+    #[arg(long, value_name = "ADDR")]
+    http: Option<String>,
+    /// Set a key at the start; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    set: Vec<(String, String)>,
+
+    /// Keep the state here, so that a coordinator which starts on it later carries on; `run` needs --nodes for it
+    #[arg(long, value_name = "DIR", help_heading = "State")]
+    pub state_dir: Option<PathBuf>,
+    /// How long clients wait for a coordinator that has gone [default: 5m]
+    #[arg(long, value_name = "D", value_parser = duration, requires = "state_dir", help_heading = "State")]
+    recovery_timeout: Option<Duration>,
+    /// Do not wait for the disk. The state then survives a kill, but not a loss of power
+    #[arg(long, requires = "state_dir", help_heading = "State")]
+    no_fsync: bool,
+    /// Set by `serve --standby`.
+    #[arg(skip)]
+    pub is_standby: bool,
+    /// Set by `serve --relayed`.
+    #[arg(skip)]
+    pub is_relayed: bool,
+
+    /// Admit only tasks with this run id
+    #[arg(long, value_name = "ID", help_heading = "Access")]
+    pub run_id: Option<String>,
+    /// Admit only clients that prove the token in this file
+    #[arg(long, value_name = "PATH", help_heading = "Access")]
+    pub token_file: Option<PathBuf>,
+    /// Allow listening beyond loopback without a token
+    #[arg(long, conflicts_with = "token_file", help_heading = "Access")]
+    pub no_auth: bool,
+    #[command(flatten)]
+    pub tls: TlsFlags,
+
+    /// A task that is silent for this long is dead [default: 10s]
+    #[arg(long, value_name = "D", value_parser = duration, help_heading = "Timeouts")]
+    heartbeat_timeout: Option<Duration>,
+    /// A task whose connection has closed has this long to come back [default: 1s]
+    #[arg(long, value_name = "D", value_parser = duration, help_heading = "Timeouts")]
+    reconnect_grace: Option<Duration>,
+    /// How long the first task to shut down waits for the last [default: 5m]
+    #[arg(long, value_name = "D", value_parser = duration, help_heading = "Timeouts")]
+    shutdown_timeout: Option<Duration>,
+    /// How long a new connection has for its handshake [default: 10s]
+    #[arg(long, value_name = "D", value_parser = duration, help_heading = "Timeouts")]
+    handshake_timeout: Option<Duration>,
+
+    /// The largest value [default: 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Limits")]
+    max_value: Option<u64>,
+    /// The store, round payloads and kept replies together [default: 4GiB, or 5/8 of the memory limit]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Limits")]
+    max_store: Option<u64>,
+    /// The longest key or name [default: 4KiB]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Limits")]
+    max_key: Option<u64>,
+    /// How far a watcher may fall behind [default: 64MiB]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Limits")]
+    max_watch: Option<u64>,
+    /// The largest frame of a handshake [default: 4KiB]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Limits")]
+    max_handshake: Option<u64>,
+    /// Calls in flight on one agent [default: 256]
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Limits")]
+    max_calls: Option<usize>,
+    /// Open connections [default: what the system's limits allow]
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Limits")]
+    max_connections: Option<usize>,
+}
+
+impl Settings {
+    /// In the form of COORDINATOR_TASKS.
+    pub fn cluster(&self) -> String {
+        let mut jobs = self.cluster.job.clone();
+        if let Some(tasks) = &self.cluster.tasks {
+            jobs.insert(0, tasks.clone());
+        }
+        jobs.join(",")
+    }
+
+    /// Only `serve --store-only` may leave the cluster out.
+    fn is_store_only(&self) -> bool {
+        self.cluster.tasks.is_none() && self.cluster.job.is_empty()
+    }
+
+    pub fn task_count(&self) -> Outcome<usize> {
+        let cluster = self.cluster();
+        let sizes = parse_job_sizes(&cluster)?.into_iter();
+        Ok(sizes.fold(0, |sum, (_, tasks)| tasks.saturating_add(sum)))
+    }
+
+    /// What `-n` says, in a job across hosts.
+    pub fn tasks_of_one_host(&self) -> Outcome<usize> {
+        match count(&self.cluster()) {
+            Ok(tasks @ 1..) if self.recoverable.is_empty() => Ok(tasks),
+            _ => Err(Failure::Usage(
+                "a job across hosts needs -n, with this host's number of tasks or `gpu`; \
+                 it has no named jobs, and none that is recoverable"
+                    .to_owned(),
+            )),
+        }
+    }
+
+    /// Whether a coordinator has a token, or may do without one.
+    pub fn may_leave_loopback(&self) -> bool {
+        self.token_file.is_some()
+            || self.no_auth
+            || variable("COORDINATOR_TOKEN")
+                .or(variable("COORDINATOR_TOKEN_FILE"))
+                .is_some()
+            || is_set("COORDINATOR_NO_AUTH")
+    }
+
+    pub fn is_recoverable(&self, task: &TaskId) -> bool {
+        self.recoverable.iter().any(|job| job.trim() == task.job())
+    }
+
+    pub fn token(&self) -> Outcome<Option<String>> {
+        match &self.token_file {
+            Some(path) => Ok(Some(read_line_file(path, "token")?)),
+            None => Ok(None),
+        }
+    }
+
+    /// Starts a coordinator, and says where it is.
+    pub fn start(&self, default_bind: &str, token: Option<&str>) -> Outcome<Coordinator> {
+        let bind = self.bind.as_deref().unwrap_or(default_bind);
+        let mut builder = self.builder(token)?;
+        let tls = &self.tls;
+        if self.is_store_only() {
+            let builder = builder.store_only(true);
+            return Ok(listen(builder, bind, "with only a store", tls)?);
+        }
+        for (job, tasks) in parse_job_sizes(&self.cluster())? {
+            builder = match job {
+                Some(job) => builder.job(job, tasks),
+                None => builder.tasks(tasks),
+            };
+        }
+        let noun = if count(&self.cluster()).is_ok() {
+            " tasks"
+        } else {
+            ""
+        };
+        Ok(listen(
+            builder,
+            bind,
+            &format!("for {}{noun}", self.cluster()),
+            tls,
+        )?)
+    }
+
+    /// The same for a job across hosts, as a function of where it listens and whether it is a standby.
+    /// An empty `run_id` leaves that to the flag and the variable.
+    pub fn for_hosts(
+        &self,
+        token: Option<&str>,
+        policy: Policy,
+        run_id: &str,
+    ) -> Outcome<impl Fn(&str, bool) -> Result<Coordinator, Error> + Send + use<>> {
+        let mut purpose = format!("for {}", counted(policy.max_hosts, "host"));
+        if policy.min_hosts < policy.max_hosts {
+            purpose = format!("for {} to {} hosts", policy.min_hosts, policy.max_hosts);
+        }
+        let mut builder = self.builder(token)?.hosts(policy);
+        if !run_id.is_empty() {
+            builder = builder.run_id(run_id);
+        }
+        let tls = self.tls.clone();
+        Ok(move |bind: &str, is_standby| {
+            listen(builder.clone().standby(is_standby), bind, &purpose, &tls)
+        })
+    }
+
+    /// Writes the address file, if one was asked for. It lasts until the result is dropped.
+    pub fn write_address_file(&self, coordinator: &Coordinator) -> Outcome<Option<AddressFile>> {
+        let write = |path| AddressFile::write(path, coordinator.address());
+        Ok(self.address_file.as_deref().map(write).transpose()?)
+    }
+
+    /// Flags beat the environment's variables.
+    fn builder(&self, token: Option<&str>) -> Outcome<CoordinatorBuilder> {
+        let mut builder = Coordinator::builder()
+            .with_env()?
+            .limits(self.limits())
+            .relayed(self.is_relayed);
+        for job in &self.recoverable {
+            builder = builder.recoverable(job.trim());
+        }
+        for (key, value) in &self.set {
+            builder = builder.set(key, value);
+        }
+        if let Some(address) = &self.http {
+            builder = builder.http(address);
+        }
+        if let Some(run_id) = &self.run_id {
+            builder = builder.run_id(run_id);
+        }
+        if let Some(token) = token {
+            builder = builder.token(token);
+        }
+        if self.no_auth {
+            builder = builder.no_auth(true);
+        }
+        if let Some(path) = &self.state_dir {
+            builder = builder
+                .state_dir(path)
+                .standby(self.is_standby)
+                .fsync(!self.no_fsync);
+        }
+        Ok(self.with_timeouts(self.tls.for_coordinator(builder)))
+    }
+
+    fn with_timeouts(&self, mut builder: CoordinatorBuilder) -> CoordinatorBuilder {
+        if let Some(timeout) = self.heartbeat_timeout {
+            builder = builder.heartbeat_timeout(timeout);
+        }
+        if let Some(timeout) = self.reconnect_grace {
+            builder = builder.reconnect_grace(timeout);
+        }
+        if let Some(timeout) = self.shutdown_timeout {
+            builder = builder.shutdown_timeout(timeout);
+        }
+        if let Some(timeout) = self.handshake_timeout {
+            builder = builder.handshake_timeout(timeout);
+        }
+        if let Some(timeout) = self.recovery_timeout {
+            builder = builder.recovery_timeout(timeout);
+        }
+        builder
+    }
+
+    fn limits(&self) -> Limits {
+        let mut limits = Limits::default();
+        if let Some(bytes) = self.max_value {
+            limits = limits.value_bytes(bytes);
+        }
+        if let Some(bytes) = self.max_store {
+            limits = limits.store_bytes(bytes);
+        }
+        if let Some(bytes) = self.max_key {
+            limits = limits.key_bytes(bytes);
+        }
+        if let Some(bytes) = self.max_watch {
+            limits = limits.watch_bytes(bytes);
+        }
+        if let Some(bytes) = self.max_handshake {
+            limits = limits.handshake_bytes(bytes);
+        }
+        if let Some(count) = self.max_calls {
+            limits = limits.calls_in_flight(count);
+        }
+        if let Some(count) = self.max_connections {
+            limits = limits.connections(count);
+        }
+        limits
+    }
+}
+
+fn listen(
+    builder: CoordinatorBuilder,
+    bind: &str,
+    purpose: &str,
+    tls: &TlsFlags,
+) -> Result<Coordinator, Error> {
+    let coordinator = builder.bind(bind)?;
+    let is_encrypted = tls.with_variables().is_on();
+    let manner = if is_encrypted { ", over TLS" } else { "" };
+    log::info!("listening on {} {purpose}{manner}", coordinator.address());
+    if let Some(address) = coordinator.http_address() {
+        let scheme = tls.scheme();
+        log::info!("the status page is at {scheme}://{address}/");
+    }
+    Ok(coordinator)
+}
+
+/// Whether a variable that is a switch is on. The library refuses a value that is neither.
+pub fn is_set(name: &str) -> bool {
+    let is_off = |word: &str| ["0", "false", "no", "off"].contains(&word);
+    variable(name).is_some_and(|word| !is_off(&tidy(&word).to_lowercase()))
+}
+
+/// This host's name in the job.
+pub fn own_name() -> String {
+    let mut named = ["COORDINATOR_HOST", "SLURMD_NODENAME"]
+        .into_iter()
+        .filter_map(variable);
+    named
+        .next()
+        .map_or_else(host_name, |name| name.trim().to_owned())
+}
+
+pub fn raise_descriptor_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    // Programs under `run` inherit it, and some walk every possible descriptor.
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(1 << 20);
+    if limit.current.is_none_or(|current| current >= wanted) {
+        return;
+    }
+    let raised = Rlimit {
+        current: Some(wanted),
+        ..limit
+    };
+    if let Err(error) = setrlimit(Resource::Nofile, raised) {
+        log::warn!("cannot raise the descriptor limit to {wanted}: {error}");
+    }
+}

@@ -1,0 +1,130 @@
+//! The thread of a lane, at the link's upper end.
+
+use std::io::{self, BufReader, ErrorKind, Read};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Lane, Link, time_to_finish};
+use crate::error::{Result, error};
+use crate::front::backend::Backend;
+use crate::front::connection::Connection;
+use crate::front::intake::receive;
+use crate::limits::{heartbeat_interval, link_timeout};
+use crate::protocol::link::{MAIN_LANE, MESSAGE_BYTES, MOST_CLIENTS, Up};
+use crate::protocol::{FrameReader, Hello, SessionParams};
+use crate::text::clip;
+
+const READ_AHEAD: usize = 4 << 10;
+const HOST_BYTES: usize = 255;
+
+/// Makes a connection the main lane of a new link, or the bulk lane of one that is there.
+pub fn open(
+    backend: &impl Backend,
+    connection: &Connection,
+    hello: &Hello,
+) -> Result<(Arc<Link>, Arc<Lane>)> {
+    let lane = Lane::new(connection.stream.clone());
+    backend.with_registry(|registry| match registry.link(hello.client) {
+        None if hello.slot == Some(MAIN_LANE) => {
+            let host = connection.peer.ip().to_canonical().to_string();
+            let link = Arc::new(Link::new(hello.client, lane.clone(), host));
+            registry.add_link(link.clone());
+            Ok((link, lane))
+        }
+        Some(link) if hello.slot != Some(MAIN_LANE) && link.bulk.set(lane.clone()).is_ok() => {
+            Ok((link.clone(), lane))
+        }
+        _ => Err(error!(
+            Unavailable,
+            "this lane belongs to no link that lacks it"
+        )),
+    })
+}
+
+/// Serves a lane until it ends, and then ends its link.
+pub fn serve(
+    backend: &impl Backend,
+    connection: &Connection,
+    frames: &mut FrameReader,
+    (link, lane): (Arc<Link>, Arc<Lane>),
+    params: &SessionParams,
+) -> io::Result<()> {
+    let timeout = link_timeout(params.heartbeat_timeout);
+    let source = LaneReader {
+        link: &link,
+        lane: &lane,
+        pong_interval: heartbeat_interval(params.heartbeat_timeout) / 2,
+        last_pong: Instant::now(),
+    };
+    let mut source = BufReader::with_capacity(READ_AHEAD, source);
+    let ended = (connection.stream.set_read_timeout(timeout))
+        .and_then(|()| read_messages(backend, &link, frames, &mut source, params));
+    if connection.is_retired() {
+        // Its clients have yet to hear why this end is stopping.
+        link.drain(Instant::now() + time_to_finish(params));
+    }
+    let silence = match &ended {
+        Err(error) if error.kind() == ErrorKind::TimedOut => timeout,
+        _ => Duration::ZERO,
+    };
+    backend.close_link(&link, silence);
+    link.cut();
+    ended
+}
+
+fn read_messages(
+    backend: &impl Backend,
+    link: &Arc<Link>,
+    frames: &mut FrameReader,
+    source: &mut impl Read,
+    params: &SessionParams,
+) -> io::Result<()> {
+    let invalid = |fault: &str| Err(io::Error::new(ErrorKind::InvalidData, fault.to_owned()));
+    loop {
+        match frames.message(source, MESSAGE_BYTES)? {
+            Up::Ping => {}
+            Up::Name { host } => *link.host.lock() = clip(host, HOST_BYTES),
+            Up::Heartbeats { senders, .. } if senders.len() > MOST_CLIENTS => {
+                return invalid("a message has too many heartbeats");
+            }
+            Up::Requests { callers, refusal } => {
+                let mut received = receive(&backend.front().budget, params, frames, source)?;
+                let has_payload = (received.payload.as_ref()).is_ok_and(|it| !it.bytes.is_empty());
+                if callers.len() > if has_payload { 1 } else { MOST_CLIENTS } {
+                    return invalid("a request has too many callers");
+                }
+                if let Some(refusal) = refusal {
+                    received.payload = Err(refusal);
+                }
+                match received.request {
+                    Ok((_, request)) => {
+                        backend.relayed_requests(link, callers, request, received.payload);
+                    }
+                    Err(undecodable) => link.post_reply(callers, &undecodable.into()),
+                }
+            }
+            message => backend.relayed(link, message),
+        }
+    }
+}
+
+/// Sends what has been posted before each read, so that the answers to one read go out together.
+struct LaneReader<'a> {
+    link: &'a Link,
+    lane: &'a Arc<Lane>,
+    pong_interval: Duration,
+    last_pong: Instant,
+}
+
+impl Read for LaneReader<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.link.flush();
+        let count = self.lane.stream().reader().read(buffer)?;
+        // Any bytes count as a ping, since a real one may be stuck behind a large value.
+        if self.last_pong.elapsed() >= self.pong_interval {
+            self.link.post_pong(self.lane);
+            self.last_pong = Instant::now();
+        }
+        Ok(count)
+    }
+}

@@ -1,0 +1,16 @@
+//! What the kernel says of this host and its processes. No other module reads `/proc` or `/sys`.
+
+pub mod ancestors;
+mod cgroup;
+#[cfg(feature = "cli")]
+pub mod descendants;
+pub mod memory;
+#[cfg(feature = "cli")]
+pub mod signals;
+pub mod threads;
+
+/// This host's name, from the kernel. It involves no look-up.
+pub fn host_name() -> String {
+    let system = rustix::system::uname();
+    system.nodename().to_string_lossy().into_owned()
+}
