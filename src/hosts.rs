@@ -1,4 +1,4 @@
-//! A job across hosts, as `coordinator run --nodes` runs one. Only a launcher needs this module.
+//! A job that hosts run, as `coordinator run` does. Only a launcher needs this module.
 //!
 //! The coordinator has a [`Policy`], and decides which hosts run each generation. Each host's process
 //! enlists as a [`Host`], carries out its [`Order`]s, and sends [`Report`]s.
@@ -26,5 +26,5 @@
 pub use crate::agent::host::Host;
 pub use crate::environment::MeetingPoint;
 pub use crate::protocol::hosts::{
-    ExitKind, Failure, Notice, Offer, Order, Placement, Policy, Report,
+    Demand, ExitKind, Failure, Notice, Offer, Order, Placement, Policy, Report, TaskOrder,
 };

@@ -61,6 +61,8 @@ mod cluster;
 mod environment;
 mod error;
 mod front;
+#[cfg(feature = "cli")]
+mod launcher;
 mod limits;
 mod logging;
 #[cfg(feature = "cli")]

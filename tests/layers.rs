@@ -11,6 +11,7 @@ use syn::visit::{self, Visit};
 /// From the top. A module may import from the floors below its own, and from no other.
 const FLOORS: &[&[&str]] = &[
     &["cli", "internal", "testing"],
+    &["launcher"],
     &["output"],
     &["hosts"],
     &["environment"],

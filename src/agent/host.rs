@@ -32,7 +32,9 @@ impl Host {
         let mut call = Call::begin(&sessions, Duration::MAX)?;
         let session = call.session().clone();
         let ip = session.local_ip();
-        let admission = decode(&call.ask(Request::Enlist { offer, ip }, &[])?.payload)?;
+        let admission = decode(&call.ask(Request::enlist(offer, ip), &[])?.payload)?;
+        // Reports need a second connection, for which the tasks may leave no descriptor.
+        Call::on(&sessions, session.clone())?.ask(Request::IsSyncPoint { step: 0 }, &[])?;
         // From its first ticket on, a client's heartbeats are confirmed.
         session.await_lease(session.take_ticket()?)?;
         Ok(Host {
@@ -81,7 +83,7 @@ impl Host {
         }
         let mut order = decode(&self.call(Request::NextOrder)?)?;
         // A host that reaches the coordinator by loopback is the coordinator's own.
-        if let Order::Run { placement, .. } = &mut order
+        if let Order::Run { placement, .. } | Order::RunTasks { placement, .. } = &mut order
             && placement.first_ip.is_loopback()
         {
             placement.first_ip = self.session.peer().ip().to_canonical();

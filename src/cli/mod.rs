@@ -12,7 +12,7 @@ use std::ffi::OsString;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::commands::{
-    barrier, completions, history, keys, lock, operate, queues, relay, run, serve, token,
+    barrier, completions, helpers, history, keys, lock, operate, queues, relay, run, serve, token,
 };
 use crate::output::console;
 
@@ -79,9 +79,9 @@ enum Command {
     /// Print a script that completes this command in a shell
     Completions(completions::Completions),
     #[command(hide = true)]
-    InternalChild(run::task_guard::Child),
+    InternalChild(helpers::Child),
     #[command(hide = true)]
-    InternalReaper(run::task_guard::Reaper),
+    InternalReaper(helpers::Reaper),
     #[command(hide = true)]
     InternalLockGuard(lock::guard::Guard),
 }
@@ -93,11 +93,12 @@ enum Command {
 ///
 /// Call it once, on the main thread, and exit when it returns. Unlike the rest of the library,
 /// it takes over the process: it installs a logger and signal handlers, sets the signal mask,
-/// reaps every child, and raises the descriptor limit.
+/// reaps every child, and raises the descriptor limit. `serve` may start `own_command` afresh in its place.
 pub fn main(own_command: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
     console::fill_closed_descriptors();
     let name = OsString::from("coordinator");
-    let command = match Arguments::try_parse_from(std::iter::once(name).chain(arguments)) {
+    let arguments = Vec::from_iter(arguments);
+    let command = match Arguments::try_parse_from(std::iter::once(&name).chain(&arguments)) {
         Ok(arguments) => arguments.command,
         // The help and the version also come this way.
         Err(message) => {
@@ -110,7 +111,7 @@ pub fn main(own_command: &[OsString], arguments: impl IntoIterator<Item = OsStri
         _ => "warn",
     });
     exit::exit_status(match command {
-        Command::Serve(command) => command.run(),
+        Command::Serve(command) => command.run(own_command, &arguments),
         Command::Run(command) => command.run(own_command),
         Command::Relay(command) => command.run(),
         Command::Status(command) => command.run(),

@@ -176,6 +176,15 @@ impl fmt::Display for Layout {
     }
 }
 
+/// The text that [`parse_jobs`] reads.
+#[cfg(feature = "cli")]
+pub fn show_jobs(jobs: &[(String, usize)]) -> String {
+    match jobs {
+        [(job, tasks)] if job == DEFAULT_JOB => tasks.to_string(),
+        _ => Vec::from_iter(jobs.iter().map(|(job, tasks)| format!("{job}={tasks}"))).join(","),
+    }
+}
+
 /// Reads `8` or `ps=2,worker=8`.
 pub fn parse_jobs(text: &str) -> Result<Vec<(String, usize)>> {
     let mut jobs = Vec::new();

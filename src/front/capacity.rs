@@ -57,8 +57,7 @@ impl Ceiling {
     }
 
     fn of_mappings(need: u64) -> Option<Ceiling> {
-        let text = std::fs::read_to_string("/proc/sys/vm/max_map_count").ok()?;
-        let limit: u64 = text.trim().parse().ok()?;
+        let limit = threads::most_mappings()?;
         let enough = need * MAPPINGS_PER_THREAD + OTHER_MAPPINGS;
         Some(Ceiling {
             connections: limit.saturating_sub(OTHER_MAPPINGS) / MAPPINGS_PER_THREAD,

@@ -235,7 +235,7 @@ macro_rules! record {
             }
 
             fn take(input: &mut &[u8]) -> $crate::Result<$name> {
-                Ok($name { $($field: $crate::protocol::Wire::take(input)?,)+ $($unsent: None)? })
+                Ok($name { $($field: $crate::protocol::Wire::take(input)?,)+ $($unsent: Default::default())? })
             }
         }
     };

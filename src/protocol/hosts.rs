@@ -4,10 +4,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::codec::{choice, record};
+use crate::cluster::task::TaskId;
 use crate::error::Error;
 use crate::limits::CONNECT_TIMEOUT;
 
-/// The rules of a job across hosts. Those of the coordinator count for every host.
+/// The rules of a job that hosts run. Those of the coordinator count for every host.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Policy {
@@ -27,8 +28,11 @@ pub struct Policy {
     pub preempt_status: Option<u8>,
     /// Whether the tasks were written for torchrun.
     pub torch: bool,
+    /// The job has only the host that holds the coordinator, so nothing is said of hosts.
+    pub(crate) is_standalone: bool,
 }
-record!(Policy: min_hosts, max_hosts, settle, max_restarts, connect_timeout, preempt_grace, preempt_status, torch);
+record!(Policy: min_hosts, max_hosts, settle, max_restarts, connect_timeout, preempt_grace, preempt_status, torch;
+    left out: is_standalone);
 
 impl Policy {
     /// The defaults, for a job on so many hosts.
@@ -42,6 +46,7 @@ impl Policy {
             preempt_grace: Duration::from_secs(30),
             preempt_status: None,
             torch: false,
+            is_standalone: false,
         }
     }
 }
@@ -60,11 +65,14 @@ pub struct Offer {
     pub holds_coordinator: bool,
     /// The job that it was cut off from, if it comes again. It then enters no other.
     pub job: Option<u64>,
+    /// Its tasks by job, if it has said. They travel beside the offer.
+    pub(crate) jobs: Vec<(String, usize)>,
 }
-record!(Offer: name, tasks, order, holds_coordinator, job);
+record!(Offer: name, tasks, order, holds_coordinator, job; left out: jobs);
 
 impl Offer {
-    /// That of a host with no launcher and no coordinator.
+    /// That of a host with no launcher and no coordinator, whose tasks are all of the job `worker`.
+    /// It gets [`Order::Run`], and so cannot serve a job that is recoverable or has other names.
     pub fn new(name: impl Into<String>, tasks: usize) -> Offer {
         Offer {
             name: name.into(),
@@ -72,6 +80,18 @@ impl Offer {
             order: None,
             holds_coordinator: false,
             job: None,
+            jobs: Vec::new(),
+        }
+    }
+
+    /// The same for a host with so many tasks of each job. It gets [`Order::RunTasks`].
+    pub fn of_jobs(name: impl Into<String>, jobs: Vec<(String, usize)>) -> Offer {
+        let tasks = jobs
+            .iter()
+            .fold(0, |sum, (_, tasks)| tasks.saturating_add(sum));
+        Offer {
+            jobs,
+            ..Offer::new(name, tasks)
         }
     }
 }
@@ -139,12 +159,19 @@ pub enum Report {
         /// How long that is.
         pause: Duration,
     },
+    /// It has started some processes, which the status then shows before they join.
+    Started {
+        /// That of the processes.
+        generation: u64,
+        /// The rank and the pid of each.
+        pids: Vec<(usize, u32)>,
+    },
 }
 choice!(Report, "report":
     0 => Ready { roll_call, port }, 1 => Unfit { roll_call, reason },
     2 => Exited { generation, rank, how, kind }, 3 => Idle { generation },
     4 => Stopped { generation, output }, 5 => Terminated, 6 => Interrupted, 7 => HoldsCoordinator,
-    8 => BacksOff { pause });
+    8 => BacksOff { pause }, 9 => Started { generation, pids });
 
 /// What the end of a task's process means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -156,10 +183,15 @@ pub enum ExitKind {
     Preempted,
     /// It died of the SIGTERM that its host had sent it.
     CutShort,
-    /// Any other end.
+    /// It exited with an error code, or could not be started.
     Failed,
+    /// Another signal killed it. Unlike an error code, that is not the program's own word.
+    Killed,
+    /// It, or a process that it started, was still running when the preempt grace ended.
+    Overran,
 }
-choice!(ExitKind, "kind of exit": 0 => Clean, 1 => Preempted, 2 => CutShort, 3 => Failed);
+choice!(ExitKind, "kind of exit":
+    0 => Clean, 1 => Preempted, 2 => CutShort, 3 => Failed, 4 => Killed, 5 => Overran);
 
 /// What a host is to do. Each replaces the one before, which the host may never have seen.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -180,6 +212,17 @@ pub enum Order {
         placement: Placement,
         /// Set once they have the preempt grace to end in.
         notice: Option<Notice>,
+    },
+    /// The same for a host that has offered jobs. It comes again whenever a task's order changes.
+    RunTasks {
+        /// The host's place.
+        placement: Placement,
+        /// The cluster: each job with its number of tasks.
+        jobs: Vec<(String, usize)>,
+        /// The host's tasks, in rank order.
+        tasks: Vec<TaskOrder>,
+        /// Set once they have the preempt grace to end in.
+        has_notice: bool,
     },
     /// End this generation's tasks, and report `Stopped`.
     Stop {
@@ -204,7 +247,46 @@ pub enum Order {
 }
 choice!(Order, "order":
     0 => Wait { roll_call, failure, note }, 1 => Run { placement, notice },
-    2 => Stop { generation, cause, restarts, interrupts }, 3 => Exit { status, failure, note });
+    2 => Stop { generation, cause, restarts, interrupts }, 3 => Exit { status, failure, note },
+    4 => RunTasks { placement, jobs, tasks, has_notice });
+
+/// What a host is to do about one task.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TaskOrder {
+    /// Its name.
+    pub task: TaskId,
+    /// Its rank.
+    pub rank: usize,
+    /// How often it has been replaced in this generation. The host starts one process for each number.
+    pub replacements: u64,
+    /// How many restarts the job had used when that process was ordered.
+    pub restarts: u64,
+    /// The failure of the process before, unless that one handed over.
+    pub replaced_after: Option<Error>,
+    /// Whether the process has joined.
+    pub has_joined: bool,
+    /// What is to become of the process.
+    pub demand: Demand,
+}
+record!(TaskOrder: task, rank, replacements, restarts, replaced_after, has_joined, demand);
+
+/// What is to become of a task's latest process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Demand {
+    /// It runs.
+    Run,
+    /// It cannot hear the preemption notice, and gets SIGTERM in its place.
+    Preempt,
+    /// The same, but its agent has ended, so it first gets a moment to exit by itself.
+    PreemptSoon,
+    /// The job has no use for it, and it is ended.
+    End,
+    /// It has ended, perhaps on another host. None is started.
+    Nothing,
+}
+choice!(Demand, "demand": 0 => Run, 1 => Preempt, 2 => PreemptSoon, 3 => End, 4 => Nothing);
 
 /// A host's part in one generation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -218,7 +300,7 @@ pub struct Placement {
     pub host_rank: usize,
     /// How many hosts there are.
     pub hosts: usize,
-    /// The rank of its first task. The others follow.
+    /// The rank of its first task. The others follow, if they are all of one job.
     pub first_rank: usize,
     /// How many tasks there are on all hosts.
     pub world_size: usize,

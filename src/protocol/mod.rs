@@ -8,6 +8,7 @@ mod handshake;
 mod reply;
 mod request;
 
+pub mod backoff;
 pub mod hosts;
 pub mod key;
 pub mod lease;

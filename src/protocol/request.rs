@@ -150,6 +150,12 @@ pub enum Request {
         offer: Offer,
         ip: IpAddr,
     },
+    /// The same for a host that says which jobs its tasks are of.
+    EnlistJobs {
+        offer: Offer,
+        ip: IpAddr,
+        jobs: Vec<(String, usize)>,
+    },
     /// The reply's payload is the order.
     NextOrder,
     HostReport {
@@ -201,9 +207,18 @@ choice!(Request, "request":
     0x50 => Enlist { offer, ip },
     0x51 => NextOrder,
     0x52 => HostReport { report },
+    0x53 => EnlistJobs { offer, ip, jobs },
 );
 
 impl Request {
+    /// The request that makes this offer.
+    pub fn enlist(mut offer: Offer, ip: IpAddr) -> Request {
+        match std::mem::take(&mut offer.jobs) {
+            jobs if jobs.is_empty() => Request::Enlist { offer, ip },
+            jobs => Request::EnlistJobs { offer, ip, jobs },
+        }
+    }
+
     /// Whether its work can grow with the size of the store or the cluster, or with a long list.
     pub fn is_bulk(&self) -> bool {
         use Request::*;

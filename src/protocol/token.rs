@@ -108,3 +108,9 @@ impl fmt::Debug for Token {
 pub fn viewer_key(token: impl AsRef<str>) -> Result<String> {
     Ok(Token::new(token.as_ref())?.viewer_key())
 }
+
+/// A fresh token: 256 random bits in hexadecimal.
+#[cfg(feature = "cli")]
+pub fn generate_token() -> String {
+    hex(&rand::random::<[u8; 32]>())
+}

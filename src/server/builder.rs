@@ -292,7 +292,7 @@ impl CoordinatorBuilder {
             config.layout.size() as usize
         };
         let mut capacity = Capacity::of_this_process(&config.limits, tasks, tls.is_some())?;
-        if config.hosts.is_some() || self.relayed {
+        if config.hosts.as_ref().is_some_and(|it| !it.is_standalone) || self.relayed {
             capacity.expect_any_number();
         }
         let state_dir = self.state_dir.map(|path| StateDir {
@@ -357,10 +357,13 @@ impl CoordinatorBuilder {
                     "a job cannot have {} to {} hosts", policy.min_hosts, policy.max_hosts
                 ));
             }
-            if self.store_only || !self.jobs.is_empty() || !self.recoverable.is_empty() {
+            if policy.is_standalone {
+                return Layout::new(self.jobs.clone());
+            }
+            if self.store_only || !self.jobs.is_empty() {
                 return Err(error!(
                     InvalidArgument,
-                    "a job across hosts has the tasks that its hosts offer, and none is recoverable"
+                    "a job across hosts has the tasks that its hosts offer"
                 ));
             }
             return Ok(Layout::default());
@@ -379,10 +382,16 @@ impl CoordinatorBuilder {
 
     fn config(&self) -> Result<Config> {
         let layout = self.layout()?;
-        for job in &self.recoverable {
+        // Hosts have yet to say which jobs there are.
+        for job in self.recoverable.iter().filter(|_| layout.size() > 0) {
             layout.job(job)?;
         }
         self.limits.validate()?;
+        let mut limits = self.limits.clone();
+        if self.hosts.is_some() {
+            // A host reports while it waits for an order.
+            limits.calls_in_flight = limits.calls_in_flight.max(2);
+        }
         limits::check_run_id(&self.run_id)?;
         for (name, timeout) in [
             ("heartbeat", self.heartbeat_timeout),
@@ -407,7 +416,7 @@ impl CoordinatorBuilder {
             shutdown_timeout: self.shutdown_timeout,
             recovery_timeout: self.checked_recovery_timeout()?,
             wait_for_all: self.wait_for_all,
-            limits: self.limits.clone(),
+            limits,
             devices_timeout: self.devices_timeout,
             single_generation: self.single_generation,
         })

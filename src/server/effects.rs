@@ -59,18 +59,19 @@ fn log(event: &Event, config: &Config) {
     match event {
         Event::Hosts(words) => crate::logging::info!("{words}"),
         Event::JobEnded(_) => {}
-        Event::Formed { generation } if config.hosts.is_some() => {
+        Event::Formed { generation } if layout.size() == 0 => {
             crate::logging::info!("generation {generation} has formed");
         }
         Event::Formed { generation } => {
             crate::logging::info!("generation {generation} has formed ({layout})");
         }
+        Event::Ended(Ok(())) if config.hosts.is_some() => {
+            crate::logging::info!("the generation is over")
+        }
         Event::Ended(Ok(())) => crate::logging::info!("every task has shut down"),
         Event::Ended(Err(cause)) => crate::logging::error!("the cluster has failed: {cause}"),
         Event::Lost(cause) => crate::logging::warn!("a recoverable task has failed: {cause}"),
-        Event::Replaced { rank } => {
-            crate::logging::info!("{} has been replaced", layout.task(*rank))
-        }
+        Event::Replaced { task, .. } => crate::logging::info!("{task} has been replaced"),
         Event::SyncPoint { step } => {
             crate::logging::info!("after a preemption notice, the sync point is step {step}");
         }

@@ -6,7 +6,6 @@ mod direct;
 mod effects;
 mod fairness;
 mod http;
-mod launched;
 mod relayed;
 mod shared;
 mod staleness;
@@ -299,15 +298,10 @@ impl Coordinator {
     pub fn report_process(&self, task: impl IntoTask, pid: Option<u32>) -> Result<()> {
         self.owner.check()?;
         let (job, index) = task.job_and_index()?;
-        let rank = self.shared.config.rank(job, index)?;
-        let mut core = self.shared.core.lock();
-        match pid {
-            Some(pid) => {
-                let task = core.state.task_status(self.shared.started.elapsed(), rank);
-                core.launched.note_start(rank, pid, &task);
-            }
-            None => core.launched.note_exit(rank),
-        }
+        let core = self.shared.core.lock();
+        let rank = core.state.config().rank(job, index)?;
+        self.shared
+            .apply_own(core, move || Input::ShowProcess { rank, pid });
         Ok(())
     }
 

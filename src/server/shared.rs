@@ -8,7 +8,6 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::committer::Commits;
 use super::effects::Effects;
 use super::fairness::{BulkGate, lock_patiently};
-use super::launched::Launched;
 use super::viewers::Viewers;
 use crate::budget::Payload;
 use crate::error::{Result, error};
@@ -33,7 +32,6 @@ pub struct Core {
     /// The link of each client that comes through a relay.
     pub relayed: Directory<LinkId>,
     pub routes: ReplyRoutes,
-    pub launched: Launched,
     /// How the present generation ended. A waiter keeps the cell of the generation that it asked about.
     pub outcome: Arc<OnceLock<Result<()>>>,
     /// The coordinator is waiting for tasks to hear the end, and wants every change announced.
@@ -103,7 +101,6 @@ impl Shared {
                 registry,
                 relayed: Directory::default(),
                 routes: ReplyRoutes::default(),
-                launched: Launched::default(),
                 outcome: Arc::default(),
                 lingering: false,
                 stopped: false,
@@ -294,12 +291,10 @@ impl Shared {
 
     pub fn snapshot(&self) -> Status {
         let core = self.core.lock();
-        let mut status = Status {
+        Status {
             connections: core.registry.len(),
             ..core.state.snapshot(self.started.elapsed())
-        };
-        core.launched.describe(&mut status);
-        status
+        }
     }
 
     /// Answers every waiter and retires every connection, which it returns.

@@ -336,6 +336,7 @@ fn describe(input: &Input) -> String {
             since_generation,
             ..
         } => format!("rank {rank} exited, having started after generation {since_generation}"),
+        Input::ShowProcess { rank, pid } => format!("rank {rank} has the process {pid:?}"),
         Input::Abort { .. } => "abort".into(),
         Input::Evict { rank, .. } => format!("evict rank {rank}"),
         Input::Preempt => "preempt".into(),

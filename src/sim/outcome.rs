@@ -306,7 +306,7 @@ impl Reader<'_> {
             state::Event::Ended(Ok(())) => Event::Finished,
             state::Event::Ended(Err(cause)) => Event::Failed(self.failure(cause)),
             state::Event::Lost(cause) => Event::Lost(self.failure(cause)),
-            state::Event::Replaced { rank } => Event::Replaced(*rank),
+            state::Event::Replaced { rank, .. } => Event::Replaced(*rank),
             state::Event::Hosts(_) | state::Event::JobEnded(_) => unreachable!("it has no hosts"),
             state::Event::SyncPoint { step } => Event::SyncPoint(*step),
         }

@@ -348,7 +348,8 @@ impl View<'_> {
     /// What the parts know. `counters` has those that they do not keep.
     pub fn snapshot(&self, counters: Counters) -> Status {
         let (phase, failure) = self.phase();
-        let opened = self.hosts.map_or(0, Hosts::generation);
+        let hosts = self.hosts.filter(|hosts| !hosts.is_standalone());
+        let opened = hosts.map_or(0, Hosts::generation);
         let task = |rank| TaskReport {
             status: self.task_status(rank),
             activity: self.activity(rank),
@@ -358,8 +359,8 @@ impl View<'_> {
         let store_waits = self.store_waits();
         Status {
             generation: self.membership.generation().max(opened),
-            hosts: self.hosts.map(Hosts::statuses).unwrap_or_default(),
-            hosts_summary: self.hosts.map(Hosts::summary),
+            hosts: hosts.map(Hosts::statuses).unwrap_or_default(),
+            hosts_summary: hosts.map(Hosts::summary),
             phase,
             failure,
             tasks: (0..self.config.layout.size()).map(task).collect(),

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::answer::Answer;
 use super::call::{CallId, ClientId, Time};
 use crate::budget::Payload;
+use crate::cluster::task::TaskId;
 use crate::error::{Error, Result};
 use crate::protocol::link::Control;
 use crate::protocol::{Heartbeat, HeartbeatResponse, Hello, Request, SessionParams};
@@ -54,6 +55,8 @@ pub enum Input {
         /// Follows the task's name in the root cause.
         how: String,
     },
+    /// A launcher has started a process for a task, or with no pid has seen it end. It is only for the status.
+    ShowProcess { rank: u32, pid: Option<u32> },
     /// An operator ends the generation, or the attempt to form one.
     Abort { message: String },
     /// An operator fails one task. The response is a refusal, if the task is not running.
@@ -117,7 +120,7 @@ pub enum Event {
     /// A task of a recoverable job has failed.
     Lost(Error),
     /// A new process has taken a recoverable task's place.
-    Replaced { rank: u32 },
+    Replaced { rank: u32, task: TaskId },
     /// A preemption notice has been settled on this step.
     SyncPoint { step: u64 },
     /// Something has happened to the job's hosts, in words.

@@ -24,6 +24,7 @@ mod describe;
 mod history;
 mod hosts;
 mod io;
+mod launched;
 mod locks;
 mod membership;
 pub mod records;
@@ -49,6 +50,7 @@ use self::describe::View;
 use self::history::{History, Subject};
 use self::hosts::Hosts;
 pub use self::io::{Event, Input, Output, Response};
+use self::launched::Launched;
 use self::locks::Locks;
 pub use self::membership::Phase;
 use self::membership::{Context, Membership};
@@ -60,7 +62,6 @@ use self::store::Store;
 use self::stragglers::Stragglers;
 use crate::budget::Budget;
 use crate::clock::AwakeClock;
-use crate::cluster::task::TaskStatus;
 use crate::cluster::topology::Topology;
 use crate::error::{Error, Reason, Result, error};
 use crate::protocol::{Heartbeat, HeartbeatResponse};
@@ -84,6 +85,7 @@ pub struct State {
     /// The task that has just died, until its failure is in the history.
     latest_dead: Subject,
     stragglers: Stragglers,
+    launched: Launched,
     /// Set if changes are kept track of, for a state directory.
     saving: Option<Saving>,
     /// Those that no part keeps.
@@ -105,7 +107,7 @@ impl State {
 
     pub fn with_budget(config: Config, budget: Arc<Budget>) -> State {
         let config = Arc::new(config);
-        let hosts = |policy| Hosts::new(policy, config.heartbeat_timeout, budget.clone());
+        let hosts = |policy| Hosts::new(policy, &config, budget.clone());
         State {
             hosts: config.hosts.clone().map(hosts),
             sessions: Sessions::new(config.clone()),
@@ -116,6 +118,7 @@ impl State {
             history: History::new(config.started_at),
             latest_dead: Subject::default(),
             stragglers: Stragglers::new(config.clone()),
+            launched: Launched::default(),
             config,
             budget,
             clock: AwakeClock::default(),
@@ -238,6 +241,7 @@ impl State {
                 });
                 return Some(Response::RootCause(cause));
             }
+            Input::ShowProcess { rank, pid } => self.show_process(rank, pid),
             Input::Abort { message } => self.abort(&message),
             Input::Evict { rank, reason } => {
                 let outcome =
@@ -257,6 +261,16 @@ impl State {
             Input::Stop => return Some(Response::RootCause(self.stop())),
         }
         None
+    }
+
+    fn show_process(&mut self, rank: u32, pid: Option<u32>) {
+        match pid {
+            Some(pid) => {
+                let task = self.view(self.now).task_status(rank);
+                self.launched.note_start(self.now, rank, pid, &task);
+            }
+            None => self.launched.note_exit(rank),
+        }
     }
 
     fn abort(&mut self, message: &str) {
@@ -399,10 +413,6 @@ impl State {
         }
     }
 
-    pub fn task_status(&self, now: Time, rank: u32) -> TaskStatus {
-        self.view(self.clock.read(now)).task_status(rank)
-    }
-
     /// Its layout changes between the generations of a job that has hosts.
     pub fn config(&self) -> &Config {
         &self.config
@@ -448,13 +458,15 @@ impl State {
 
     pub fn snapshot(&self, now: Time) -> Status {
         let awake = self.clock.read(now);
-        Status {
+        let mut status = Status {
             time: Some(self.config.started_at + now),
             history: self.history.after(0),
             stragglers: self.stragglers.tasks(awake),
             straggling_hosts: self.stragglers.hosts(awake),
             ..self.view(awake).snapshot(self.counters)
-        }
+        };
+        self.launched.describe(awake, &mut status);
+        status
     }
 
     /// The entries of the history whose ids are above this one.

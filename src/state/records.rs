@@ -1,6 +1,6 @@
 //! The words in which the parts save themselves: records, writes, and what has changed since the last.
 //!
-//! The saved state is a map from a kind and a key to a record. docs/state-format.md describes each kind.
+//! The saved state is a map from a kind and a key to a record. docs/dev/state-format.md describes each kind.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
@@ -31,11 +31,17 @@ pub enum Kind {
     LiveSets = 15,
     Lock = 16,
     HistoryEntry = 17,
-    Hosts = 18,
+    /// Of format 1, where it held all that the kinds from 20 on do.
+    AllHosts = 18,
     Preset = 19,
+    HostedJob = 20,
+    Host = 21,
+    HostName = 22,
+    HostSlots = 23,
+    TaskProcess = 24,
 }
 
-const KINDS: RangeInclusive<u8> = Kind::Job as u8..=Kind::Preset as u8;
+const KINDS: RangeInclusive<u8> = Kind::Job as u8..=Kind::TaskProcess as u8;
 
 /// One record, as it was read back.
 #[derive(Clone, Debug, PartialEq)]
@@ -212,7 +218,6 @@ impl<K: Ord> Dirty<K> {
     }
 
     /// Marks records that need not have changed.
-    #[cfg(test)]
     pub fn mark_all(&mut self, keys: impl IntoIterator<Item = K>) {
         self.keys.extend(keys);
     }

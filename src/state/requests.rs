@@ -1,5 +1,7 @@
 //! Telling a new request from a resend, and giving it to the part that it is for.
 
+use std::net::IpAddr;
+
 use super::State;
 use super::answer::Answer;
 use super::call::{CallId, Caller, Outcome, Step};
@@ -10,6 +12,7 @@ use crate::budget::Payload;
 use crate::cluster::ranks::RankSet;
 use crate::cluster::task::TaskStatus;
 use crate::error::{Code, Result};
+use crate::protocol::hosts::Offer;
 use crate::protocol::{Reply, Request};
 use crate::text::clip;
 
@@ -122,9 +125,10 @@ impl State {
                 self.serve_host(|hosts, context| hosts.drain(context, &host))?;
                 Ok(Step::Done(Answer::done()))
             }
-            Request::Enlist { offer, ip } => self
-                .serve_host(|hosts, _| hosts.enlist(now, caller, offer, ip))
-                .inspect_err(|refusal| self.record_refused_request(call.client, refusal)),
+            Request::Enlist { offer, ip } => self.enlist(caller, offer, ip),
+            Request::EnlistJobs { offer, ip, jobs } => {
+                self.enlist(caller, Offer { jobs, ..offer }, ip)
+            }
             Request::NextOrder => self.serve_host(|hosts, _| hosts.next_order(call)),
             Request::HostReport { report } => {
                 self.serve_host(|hosts, context| hosts.take_report(context, call.client, report))?;
@@ -180,6 +184,11 @@ impl State {
                 .store
                 .handle(now, &self.sessions, caller, request, payload),
         }
+    }
+
+    fn enlist(&mut self, caller: &Caller, offer: Offer, ip: IpAddr) -> Outcome {
+        self.serve_host(|hosts, context| hosts.enlist(context.now, caller, offer, ip))
+            .inspect_err(|refusal| self.record_refused_request(caller.call.client, refusal))
     }
 
     /// No request of a client that has ended gets past this, so a replaced process changes nothing.

@@ -3,6 +3,7 @@
 use super::State;
 use super::answer::Answer;
 use super::call::{CallId, ClientId, Wait, cancelled_by_shutdown};
+use super::hosts::Hosts;
 use super::io::Event;
 use super::membership::Change;
 use super::rounds::Departure;
@@ -74,18 +75,21 @@ impl State {
                 self.sessions.fail(client, &cause);
                 self.notify.push(client);
                 self.end_session(client, error!(Aborted, "this process was declared dead"));
+                self.ask_hosts(|hosts, context| hosts.take_loss(context, rank, &cause));
                 self.output.events.push(Event::Lost(cause));
             }
             Change::Replaced { rank } => {
                 self.rounds.task_replaced(rank);
-                self.output.events.push(Event::Replaced { rank });
+                self.ask_hosts(|hosts, context| hosts.take_replacement(context, rank));
+                let task = self.config.layout.task(rank);
+                self.output.events.push(Event::Replaced { rank, task });
             }
             Change::Dismissed { client, refusal } => self.end_session(client, refusal),
             Change::JoinedLate { .. } | Change::ExitedUnformed { .. } => {}
             Change::Formed { generation, .. } => {
                 self.rounds.begin_generation();
                 self.store.begin_generation(generation);
-                self.ask_hosts(|hosts, _| hosts.look_again());
+                self.ask_hosts(Hosts::take_formation);
                 self.output.events.push(Event::Formed { generation });
             }
             Change::Failed { cause, members } => {
@@ -96,12 +100,13 @@ impl State {
             }
             Change::Finished => {
                 self.end_generation(&[]);
+                self.ask_hosts(|hosts, _| hosts.look_again());
                 self.output.events.push(Event::Ended(Ok(())));
             }
             Change::Notice { members } => self.notify.extend(members),
             Change::SyncPoint { step, members } => {
                 self.notify.extend(members);
-                self.ask_hosts(|hosts, context| hosts.take_sync_point(context.now, step));
+                self.ask_hosts(|hosts, _| hosts.take_sync_point(step));
                 self.output.events.push(Event::SyncPoint { step });
             }
         }
@@ -236,7 +241,7 @@ impl State {
         &self.sessions
     }
 
-    pub fn hosts(&self) -> Option<&super::Hosts> {
+    pub fn hosts(&self) -> Option<&Hosts> {
         self.hosts.as_ref()
     }
 

@@ -6,11 +6,10 @@ use super::State;
 use super::call::ClientId;
 use super::config::Config;
 use super::history::Subject;
-use super::hosts::{Context, Decision, Hosts};
+use super::hosts::{Context, Decision, Hosts, takes_no_hosts};
 use super::io::Event;
 use super::membership::{Membership, Phase};
 use crate::cluster::layout::Layout;
-use crate::cluster::task::DEFAULT_JOB;
 use crate::error::{Result, error};
 use crate::status::HistoryKind;
 
@@ -33,12 +32,8 @@ impl State {
         &mut self,
         decide: impl FnOnce(&mut Hosts, Context<'_>) -> Result<T>,
     ) -> Result<T> {
-        self.ask_hosts(decide).unwrap_or_else(|| {
-            Err(error!(
-                FailedPrecondition,
-                "the coordinator takes no hosts, as it was started without --nodes"
-            ))
-        })
+        self.ask_hosts(decide)
+            .unwrap_or_else(|| Err(takes_no_hosts()))
     }
 
     /// Goes on until nothing is left to decide, since a failure leads to a stop, and that to a start.
@@ -65,17 +60,23 @@ impl State {
     }
 
     fn carry_out(&mut self, decision: Decision) {
-        self.note_news();
+        if !matches!(decision, Decision::ShowProcess { .. }) {
+            self.note_news();
+        }
         match decision {
             Decision::Open {
                 generation,
-                tasks,
+                layout,
                 is_placed_as_before,
-            } => self.resize(generation, tasks, is_placed_as_before),
+            } => self.resize(generation, layout, is_placed_as_before),
             Decision::Notice => self.decide(Membership::preempt),
             Decision::Fail { cause, rank } => {
                 self.decide(|membership, context| membership.fail(context, cause, rank));
             }
+            Decision::Lose { rank, cause } => {
+                self.decide(|membership, context| membership.lose(context, rank, cause));
+            }
+            Decision::ShowProcess { rank, pid } => self.show_process(rank, pid),
             Decision::Probe(client) => self.probe(client),
             Decision::Close => {
                 let ended = error!(Aborted, "the generation's processes have ended");
@@ -150,11 +151,11 @@ impl State {
         }
     }
 
-    fn resize(&mut self, generation: u64, tasks: usize, is_placed_as_before: bool) {
+    fn resize(&mut self, generation: u64, layout: Layout, is_placed_as_before: bool) {
         self.forget_tasks();
-        let layout = Layout::new(vec![(DEFAULT_JOB.to_owned(), tasks)]);
+        self.launched = Default::default();
         let config = Arc::new(Config {
-            layout: layout.expect("the hosts' table keeps the number of tasks within its limits"),
+            layout,
             ..Config::clone(&self.config)
         });
         self.sessions.reconfigure(config.clone());

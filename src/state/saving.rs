@@ -113,6 +113,9 @@ impl State {
         self.store.start_saving(marks);
         self.locks.start_saving(marks);
         self.history.start_saving(marks);
+        if let Some(hosts) = &mut self.hosts {
+            hosts.start_saving(marks);
+        }
         self.saving = Some(saving);
     }
 
@@ -185,9 +188,6 @@ impl State {
         writes.set(Kind::Counts, &(), Some(counts));
         self.membership.save_generation(&mut writes);
         self.rounds.save_live_sets(&mut writes);
-        if let Some(hosts) = &self.hosts {
-            hosts.save(&mut writes);
-        }
         writes.0.retain(|write| {
             let fields = write.fields.clone().unwrap_or_default();
             saving.last_written.insert(write.kind, fields) != write.fields
@@ -199,6 +199,9 @@ impl State {
         self.store.save(&mut writes);
         self.locks.save(&mut writes);
         self.history.save(&mut writes);
+        if let Some(hosts) = &mut self.hosts {
+            hosts.save(&mut writes);
+        }
         writes.0
     }
 
@@ -211,6 +214,9 @@ impl State {
         self.store.mark_all();
         self.locks.mark_all();
         self.history.mark_all();
+        if let Some(hosts) = &mut self.hosts {
+            hosts.mark_all();
+        }
         let mut writes = Writes(self.take_writes());
         self.sessions.save_everything(&mut writes);
         writes.0

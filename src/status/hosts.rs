@@ -22,6 +22,7 @@ pub struct HostStatus {
     /// What it is to the job.
     pub state: HostState,
     /// Its ranks in the generation that is running, which for a spare are none.
+    /// If it has tasks of several jobs, these are the first that follow each other.
     pub ranks: Range<usize>,
     /// How many restarts it has been the root cause of.
     pub failures: u32,

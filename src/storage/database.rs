@@ -1,4 +1,4 @@
-//! The saved state as one table of SQLite's. docs/state-format.md is the specification.
+//! The saved state as one table of SQLite's. docs/dev/state-format.md is the specification.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
@@ -17,7 +17,7 @@ use crate::state::records::{Record, Write};
 
 /// "CORD", in the header of the file.
 const APPLICATION_ID: i32 = 0x434f_5244;
-const FORMAT: i32 = 1;
+const FORMAT: i32 = 2;
 /// The kind of the one record that is not the state's. It counts the commits.
 const COMMITS: u8 = 0;
 const PAGE_BYTES: u64 = 4096;
@@ -157,7 +157,7 @@ impl Database {
         if format > FORMAT {
             return Err(error!(
                 FailedPrecondition,
-                "it has the format {format}, from a later release; this one reads only format {FORMAT}"
+                "it has the format {format}, from a later release; this one reads only up to format {FORMAT}"
             ));
         }
         if format < 1 {
@@ -235,6 +235,13 @@ impl Database {
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = {synchronous};
              PRAGMA journal_size_limit = 8388608; PRAGMA temp_store = MEMORY"
         ))?;
+        // Each format holds the one before, so the records can follow with the next commit.
+        let format: i32 =
+            (self.connection).pragma_query_value(None, "user_version", |row| row.get(0))?;
+        if format < FORMAT {
+            self.connection
+                .pragma_update(None, "user_version", FORMAT)?;
+        }
         self.tally = Some(private_file(&directory.path().join(TALLY))?);
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The processes above this one. Variables are inherited, so only these show who really started it.
 
-use std::fs;
+use super::processes;
 
 const MOST: usize = 32;
 const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"];
@@ -36,19 +36,11 @@ pub fn of_this_process() -> Vec<Ancestor> {
 
 /// A process, and its parent's pid.
 fn read(pid: u32) -> Option<(Ancestor, u32)> {
-    let text = |file: &str| {
-        let bytes = fs::read(format!("/proc/{pid}/{file}")).ok()?;
-        Some(String::from_utf8_lossy(&bytes).into_owned())
-    };
-    // It reads `PID (NAME) STATE PARENT ...`, where the name may hold anything.
-    let stat = text("stat")?;
-    let (_, rest) = stat.split_once('(')?;
-    let (name, fields) = rest.rsplit_once(") ")?;
-    let parent = fields.split(' ').nth(1)?.parse().ok()?;
-    let line = text("cmdline")?;
+    let (name, parent) = processes::name_and_parent(pid)?;
+    let line = processes::read(pid, "cmdline")?;
     let ancestor = Ancestor {
         pid,
-        name: name.to_owned(),
+        name,
         words: line.split_terminator('\0').map(str::to_owned).collect(),
     };
     Some((ancestor, parent))

@@ -4,9 +4,11 @@ use std::collections::HashMap;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{self, ExitStatus};
 use std::time::Duration;
-use std::{fs, io, thread};
+use std::{io, thread};
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
+
+use super::processes;
 
 /// Keeps a process among the descendants when its parent ends.
 pub fn adopt_orphans() -> io::Result<()> {
@@ -21,21 +23,11 @@ pub fn signal(pid: u32, signal: Signal) {
     }
 }
 
-fn parent_of(pid: u32) -> Option<u32> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The program's name comes before, in brackets, and may hold any bytes.
-    let stat = String::from_utf8_lossy(&stat);
-    let (_, fields) = stat.rsplit_once(')')?;
-    fields.split_whitespace().nth(1)?.parse().ok()
-}
-
 /// Parents get it before their children, so that a shell does not go on to its next line.
 pub fn signal_all(which: Signal) {
     let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
-    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
-        if let Ok(pid) = entry.file_name().to_string_lossy().parse()
-            && let Some(parent) = parent_of(pid)
-        {
+    for pid in processes::all() {
+        if let Some((_, parent)) = processes::name_and_parent(pid) {
             children.entry(parent).or_default().push(pid);
         }
     }

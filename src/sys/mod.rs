@@ -4,7 +4,10 @@ pub mod ancestors;
 mod cgroup;
 #[cfg(feature = "cli")]
 pub mod descendants;
+#[cfg(feature = "cli")]
+pub mod descriptors;
 pub mod memory;
+mod processes;
 #[cfg(feature = "cli")]
 pub mod signals;
 pub mod threads;

@@ -1,7 +1,7 @@
 //! Taking signals, whichever of them the process was started with ignored or blocked.
 
 use std::sync::Arc;
-use std::{fs, io, thread};
+use std::{io, thread};
 
 use crossbeam_channel::Receiver;
 use nix::sys::signal::{self as mask, SigSet};
@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 use rustix::process::Signal;
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+use super::processes;
 
 /// If these were ignored at the start, as under `nohup`, they stay so, and tasks inherit that.
 const LEFT_IGNORED: [Signal; 3] = [Signal::HUP, Signal::USR1, Signal::USR2];
@@ -109,9 +111,9 @@ fn heed(muted_keys: &[Signal], info: &nix::libc::siginfo_t) -> Option<Signal> {
 
 /// A bit for each, from signal 1 up. Asking `sigaction` would take unsafe code.
 fn ignored_signals() -> u128 {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let field = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let bits = field.and_then(|digits| u128::from_str_radix(digits.trim(), 16).ok());
+    let status = processes::own_status();
+    let digits = processes::field(&status, "SigIgn:");
+    let bits = digits.and_then(|digits| u128::from_str_radix(digits, 16).ok());
     bits.unwrap_or(0)
 }
 

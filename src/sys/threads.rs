@@ -6,6 +6,7 @@ use std::path::Path;
 use rustix::process::{Resource, getrlimit, getuid};
 
 use super::cgroup::{self, number_in};
+use super::processes::{self, field};
 use crate::error::{Result, error};
 
 /// The accept loop, the staleness thread and the log's writer.
@@ -13,10 +14,11 @@ const OWN_THREADS: u64 = 3;
 /// CAP_SYS_ADMIN and CAP_SYS_RESOURCE, either of which lifts `ulimit -u`.
 const EXEMPTING_CAPABILITIES: u64 = 1 << 21 | 1 << 24;
 
-struct ThreadLimit {
-    name: String,
-    limit: u64,
-    used: u64,
+pub struct ThreadLimit {
+    /// What the user would raise.
+    pub name: String,
+    pub limit: u64,
+    pub used: u64,
 }
 
 impl ThreadLimit {
@@ -49,9 +51,8 @@ impl ThreadLimit {
         }
         let user = getuid().as_raw().to_string();
         let mut used = 0;
-        for process in fs::read_dir("/proc").ok()?.flatten() {
-            if process.file_name().to_string_lossy().parse::<u32>().is_ok()
-                && let Ok(status) = fs::read_to_string(process.path().join("status"))
+        for pid in processes::all() {
+            if let Some(status) = processes::read(pid, "status")
                 && field(&status, "Uid:") == Some(&user)
             {
                 used += field(&status, "Threads:")?.parse::<u64>().ok()?;
@@ -62,14 +63,8 @@ impl ThreadLimit {
     }
 }
 
-/// The first word after a label of `/proc/PID/status`.
-fn field<'a>(status: &'a str, label: &str) -> Option<&'a str> {
-    let rest = status.lines().find_map(|line| line.strip_prefix(label))?;
-    rest.split_whitespace().next()
-}
-
 fn is_exempt() -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let status = processes::own_status();
     let held = field(&status, "CapEff:").and_then(|mask| u64::from_str_radix(mask, 16).ok());
     getuid().is_root() || held.is_some_and(|held| held & EXEMPTING_CAPABILITIES != 0)
 }
@@ -80,8 +75,8 @@ fn all_threads() -> Option<u64> {
     load.split([' ', '/']).nth(4)?.parse().ok()
 }
 
-/// The tightest limit that leaves no room for `need` more threads, and what it would have to be.
-pub fn shortage(need: u64) -> Option<String> {
+/// Every limit that could leave no room for `need` more threads.
+pub fn limits(need: u64) -> Vec<ThreadLimit> {
     let mut limits = Vec::new();
     for directory in cgroup::directories("pids") {
         limits.extend(ThreadLimit::of_group(&directory));
@@ -91,7 +86,12 @@ pub fn shortage(need: u64) -> Option<String> {
         limits.extend(ThreadLimit::of_kernel("threads-max", all_threads));
         limits.extend(ThreadLimit::of_kernel("pid_max", all_threads));
     }
-    describe_shortage(limits, need)
+    limits
+}
+
+/// The tightest limit that leaves no such room, and what it would have to be.
+pub fn shortage(need: u64) -> Option<String> {
+    describe_shortage(limits(need), need)
 }
 
 fn describe_shortage(mut limits: Vec<ThreadLimit>, need: u64) -> Option<String> {
@@ -101,6 +101,11 @@ fn describe_shortage(mut limits: Vec<ThreadLimit>, need: u64) -> Option<String> 
     Some(format!(
         "{name} is {limit}, with {used} in use; raise it to at least {enough}"
     ))
+}
+
+/// How many memory mappings a process may have. Each thread takes some.
+pub fn most_mappings() -> Option<u64> {
+    number_in("/proc/sys/vm/max_map_count")
 }
 
 /// Fails unless every task can have its two connections.

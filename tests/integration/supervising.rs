@@ -467,7 +467,10 @@ fn a_program_that_fails_after_its_shutdown_fails_a_recoverable_job_too() {
         "-n 2 --recoverable worker",
         "(task shutdown); exit $((rank * 3))",
     );
-    has(last_line(&output(run, 1)), &["worker:1 exited with code 3"]);
+    has(
+        last_line(&output(run, 1)),
+        &["worker:1 (host ", ") exited with code 3"],
+    );
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 pub mod barrier;
 pub mod completions;
+pub mod helpers;
 pub mod history;
 pub mod keys;
 pub mod lock;

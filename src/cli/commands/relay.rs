@@ -8,12 +8,11 @@ use clap::Args;
 
 use crate::Store;
 use crate::cli::exit::Outcome;
-use crate::cli::options::settings::{
-    DEFAULT_ADDRESS, DEFAULT_PORT, is_set, own_name, raise_descriptor_limit,
-};
+use crate::cli::options::settings::{DEFAULT_ADDRESS, DEFAULT_PORT, is_set, own_name};
 use crate::cli::options::tls::TlsFlags;
 use crate::output::address_file::AddressFile;
 use crate::output::console;
+use crate::sys::descriptors;
 use crate::sys::signals::stop_signal;
 use crate::text::{Printable, read_line_file};
 
@@ -63,7 +62,7 @@ impl Relay {
     pub fn run(self) -> Outcome {
         let is_stopped = stop_signal()?;
         console::write_in_background();
-        raise_descriptor_limit();
+        descriptors::raise_limit();
         let relay = self.start()?;
         let (own, upstream) = (relay.address(), Printable(self.address.trim()));
         log::info!("listening on {own} as a relay to {upstream}");

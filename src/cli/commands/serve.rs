@@ -1,17 +1,22 @@
 //! `coordinator serve`.
 
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{io, thread};
+use std::{env, io, thread};
 
 use clap::Args;
 use crossbeam_channel::Receiver;
+use rustix::process::{Resource, getrlimit};
 
 use crate::cli::exit::{Failure, Outcome, job_failed};
 use crate::cli::options::history::HistorySettings;
 use crate::cli::options::job::JobSettings;
-use crate::cli::options::settings::{DEFAULT_ADDRESS, Settings, raise_descriptor_limit};
+use crate::cli::options::settings::{DEFAULT_ADDRESS, Settings};
 use crate::output::console::{self, Progress, say};
+use crate::sys::descriptors;
 use crate::sys::signals::stop_signal;
 use crate::{Coordinator, Result, interruptible};
 
@@ -43,7 +48,7 @@ impl Serve {
     fn start(&self, token: Option<&str>) -> Outcome<Coordinator> {
         if self.job.nodes.is_none() {
             self.job.check_no_launcher()?;
-            return self.settings.start(DEFAULT_ADDRESS, token);
+            return self.settings.start(token);
         }
         if !self.settings.cluster().is_empty() {
             let fault =
@@ -55,12 +60,33 @@ impl Serve {
         Ok(start(bind, self.standby)?)
     }
 
-    pub fn run(mut self) -> Outcome {
+    /// Starts the command afresh with one arena, if it is under a memory limit or serves a very large job.
+    /// glibc reads that setting only at the start. With more, each takes 64 MiB of addresses, and keeps
+    /// what it frees from the others.
+    fn keep_to_one_arena(&self, own_command: &[OsString], arguments: &[OsString]) {
+        const SETTING: &str = "MALLOC_ARENA_MAX";
+        let is_limited = |resource| getrlimit(resource).current.is_some();
+        if (self.relayed || is_limited(Resource::Data) || is_limited(Resource::As))
+            && env::var_os(SETTING).is_none()
+            && let Some((program, first)) = own_command.split_first()
+        {
+            // If this fails, the coordinator only takes more memory.
+            let _ = Command::new(program)
+                .args(first)
+                .args(arguments)
+                .env(SETTING, "1")
+                .exec();
+        }
+    }
+
+    /// `arguments` are those that it was parsed from.
+    pub fn run(mut self, own_command: &[OsString], arguments: &[OsString]) -> Outcome {
+        self.keep_to_one_arena(own_command, arguments);
         self.settings.is_standby = self.standby;
         self.settings.is_relayed = self.relayed;
         let is_stopped = stop_signal()?;
         console::write_in_background();
-        raise_descriptor_limit();
+        descriptors::raise_limit();
         let token = self.settings.token()?;
         let mut history = self.history.open()?;
         let coordinator = match interruptible(is_stopped.clone(), || self.start(token.as_deref())) {

@@ -6,13 +6,9 @@ use std::path::PathBuf;
 use clap::Args;
 
 use crate::cli::exit::Outcome;
-use crate::text::{hex, read_line_file};
+use crate::protocol::token::generate_token;
+use crate::text::read_line_file;
 use crate::viewer_key;
-
-/// A fresh token: 256 random bits in hexadecimal.
-pub fn generate_token() -> String {
-    hex(&rand::random::<[u8; 32]>())
-}
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  (umask 077; coordinator token > token)")]

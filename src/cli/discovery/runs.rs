@@ -12,9 +12,9 @@ use std::{env, process};
 
 use serde::{Deserialize, Serialize};
 
-use crate::cli::commands::token::generate_token;
 use crate::cli::options::settings::DEFAULT_PORT;
 use crate::cli::options::tls::TlsFlags;
+use crate::protocol::token::generate_token;
 use crate::sys::host_name;
 use crate::text::{clip, tidy};
 

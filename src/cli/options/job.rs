@@ -8,8 +8,6 @@ use super::settings::{connect_timeout, count, duration};
 use crate::cli::exit::{Failure, Outcome};
 use crate::hosts::Policy;
 
-pub const UNLIMITED: u64 = u64::MAX;
-
 #[derive(Args, Clone)]
 pub struct JobSettings {
     /// After a failure, start all tasks again, up to K times or `unlimited`; in a recoverable job, only the dead one [default: 0]
@@ -20,7 +18,7 @@ pub struct JobSettings {
     preempt_grace: Option<Duration>,
     /// Exit with CODE and not 0 after a preemption: after SIGTERM, or if a task exits with CODE
     #[arg(long, value_name = "CODE", value_parser = exit_code)]
-    pub preempt_status: Option<u8>,
+    preempt_status: Option<u8>,
 
     /// Run one job on N hosts, or on MIN:MAX of them
     #[arg(long, value_name = "N", value_parser = host_range, group = "Cluster", help_heading = "Hosts")]
@@ -35,7 +33,7 @@ pub struct JobSettings {
 
 fn restarts(text: &str) -> Result<u64, String> {
     if text.trim().eq_ignore_ascii_case("unlimited") {
-        return Ok(UNLIMITED);
+        return Ok(u64::MAX);
     }
     let restarts = count(text).map_err(|fault| format!("{fault}, nor `unlimited`"))?;
     Ok(restarts as u64)
@@ -57,20 +55,17 @@ fn host_range(text: &str) -> Result<(usize, usize), String> {
 }
 
 impl JobSettings {
-    pub fn one_host_policy(&self) -> Policy {
-        let mut policy = Policy::new(1, 1);
-        policy.max_restarts = self.max_restarts.unwrap_or(policy.max_restarts);
-        policy.preempt_grace = self.preempt_grace.unwrap_or(policy.preempt_grace);
-        policy.preempt_status = self.preempt_status;
-        policy
-    }
-
     pub fn policy(&self) -> Outcome<Policy> {
-        let mut policy = self.one_host_policy();
-        (policy.min_hosts, policy.max_hosts) = self.nodes.unwrap_or((1, 1));
-        policy.settle = self.settle.unwrap_or(policy.settle);
-        policy.connect_timeout = connect_timeout(self.connect_timeout, policy.connect_timeout)?;
-        Ok(policy)
+        let (min_hosts, max_hosts) = self.nodes.unwrap_or((1, 1));
+        let usual = Policy::new(min_hosts, max_hosts);
+        Ok(Policy {
+            settle: self.settle.unwrap_or(usual.settle),
+            max_restarts: self.max_restarts.unwrap_or(usual.max_restarts),
+            connect_timeout: connect_timeout(self.connect_timeout, usual.connect_timeout)?,
+            preempt_grace: self.preempt_grace.unwrap_or(usual.preempt_grace),
+            preempt_status: self.preempt_status,
+            ..usual
+        })
     }
 
     /// The flags that were given here, and for which the coordinator has other values.
@@ -122,12 +117,4 @@ pub fn needs_nodes(flag: &str, is_given: bool) -> Outcome {
         return Err(Failure::Usage(format!("{flag} needs --nodes")));
     }
     Ok(())
-}
-
-/// Such as `restart 2 of 5`.
-pub fn restart_count(restarts: u64, max_restarts: u64) -> String {
-    match max_restarts {
-        UNLIMITED => format!("restart {restarts}"),
-        _ => format!("restart {restarts} of {max_restarts}"),
-    }
 }

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::gpus;
 use super::tls::TlsFlags;
 use crate::cli::exit::{Failure, Outcome};
+use crate::cluster::layout::parse_jobs;
 use crate::hosts::Policy;
 use crate::output::address_file::AddressFile;
 use crate::sys::host_name;
@@ -182,22 +182,13 @@ impl Settings {
         self.cluster.tasks.is_none() && self.cluster.job.is_empty()
     }
 
-    pub fn task_count(&self) -> Outcome<usize> {
-        let cluster = self.cluster();
-        let sizes = parse_job_sizes(&cluster)?.into_iter();
-        Ok(sizes.fold(0, |sum, (_, tasks)| tasks.saturating_add(sum)))
-    }
-
-    /// What `-n` says, in a job across hosts.
-    pub fn tasks_of_one_host(&self) -> Outcome<usize> {
-        match count(&self.cluster()) {
-            Ok(tasks @ 1..) if self.recoverable.is_empty() => Ok(tasks),
-            _ => Err(Failure::Usage(
-                "a job across hosts needs -n, with this host's number of tasks or `gpu`; \
-                 it has no named jobs, and none that is recoverable"
-                    .to_owned(),
-            )),
+    /// The tasks that a `run` starts on its host.
+    pub fn jobs(&self) -> Outcome<Vec<(String, usize)>> {
+        if self.is_store_only() {
+            let fault = "`run` needs -n, with this host's number of tasks or `gpu`";
+            return Err(Failure::Usage(fault.to_owned()));
         }
+        Ok(parse_jobs(&self.cluster())?)
     }
 
     /// Whether a coordinator has a token, or may do without one.
@@ -210,10 +201,6 @@ impl Settings {
             || is_set("COORDINATOR_NO_AUTH")
     }
 
-    pub fn is_recoverable(&self, task: &TaskId) -> bool {
-        self.recoverable.iter().any(|job| job.trim() == task.job())
-    }
-
     pub fn token(&self) -> Outcome<Option<String>> {
         match &self.token_file {
             Some(path) => Ok(Some(read_line_file(path, "token")?)),
@@ -221,35 +208,34 @@ impl Settings {
         }
     }
 
-    /// Starts a coordinator, and says where it is.
-    pub fn start(&self, default_bind: &str, token: Option<&str>) -> Outcome<Coordinator> {
-        let bind = self.bind.as_deref().unwrap_or(default_bind);
-        let mut builder = self.builder(token)?;
-        let tls = &self.tls;
-        if self.is_store_only() {
-            let builder = builder.store_only(true);
-            return Ok(listen(builder, bind, "with only a store", tls)?);
+    /// Starts a coordinator for tasks that something else starts, and says where it is.
+    pub fn start(&self, token: Option<&str>) -> Outcome<Coordinator> {
+        let bind = self.bind.as_deref().unwrap_or(DEFAULT_ADDRESS);
+        let (builder, purpose) = match self.is_store_only() {
+            true => (
+                self.builder(token)?.store_only(true),
+                "with only a store".to_owned(),
+            ),
+            false => self.with_jobs(self.builder(token)?)?,
+        };
+        Ok(listen(builder, bind, &purpose, &self.tls)?)
+    }
+
+    /// Adds the cluster, and returns words for it.
+    fn with_jobs(&self, mut builder: CoordinatorBuilder) -> Outcome<(CoordinatorBuilder, String)> {
+        let cluster = self.cluster();
+        for (job, tasks) in self.jobs()? {
+            builder = builder.job(job, tasks);
         }
-        for (job, tasks) in parse_job_sizes(&self.cluster())? {
-            builder = match job {
-                Some(job) => builder.job(job, tasks),
-                None => builder.tasks(tasks),
-            };
-        }
-        let noun = if count(&self.cluster()).is_ok() {
+        let noun = if count(&cluster).is_ok() {
             " tasks"
         } else {
             ""
         };
-        Ok(listen(
-            builder,
-            bind,
-            &format!("for {}{noun}", self.cluster()),
-            tls,
-        )?)
+        Ok((builder, format!("for {cluster}{noun}")))
     }
 
-    /// The same for a job across hosts, as a function of where it listens and whether it is a standby.
+    /// The same for a job that hosts run, as a function of where it listens and whether it is a standby.
     /// An empty `run_id` leaves that to the flag and the variable.
     pub fn for_hosts(
         &self,
@@ -261,7 +247,11 @@ impl Settings {
         if policy.min_hosts < policy.max_hosts {
             purpose = format!("for {} to {} hosts", policy.min_hosts, policy.max_hosts);
         }
-        let mut builder = self.builder(token)?.hosts(policy);
+        let mut builder = self.builder(token)?;
+        if policy.is_standalone {
+            (builder, purpose) = self.with_jobs(builder)?;
+        }
+        builder = builder.hosts(policy);
         if !run_id.is_empty() {
             builder = builder.run_id(run_id);
         }
@@ -387,20 +377,4 @@ pub fn own_name() -> String {
     named
         .next()
         .map_or_else(host_name, |name| name.trim().to_owned())
-}
-
-pub fn raise_descriptor_limit() {
-    let limit = getrlimit(Resource::Nofile);
-    // Programs under `run` inherit it, and some walk every possible descriptor.
-    let wanted = limit.maximum.unwrap_or(u64::MAX).min(1 << 20);
-    if limit.current.is_none_or(|current| current >= wanted) {
-        return;
-    }
-    let raised = Rlimit {
-        current: Some(wanted),
-        ..limit
-    };
-    if let Err(error) = setrlimit(Resource::Nofile, raised) {
-        log::warn!("cannot raise the descriptor limit to {wanted}: {error}");
-    }
 }

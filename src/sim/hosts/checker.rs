@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::task::{Exit, Habit, Program};
+use super::replacements::Replacements;
+use super::task::{Exit, Program};
 use crate::error::{Code, Error};
 use crate::protocol::hosts::{Failure, Order, Placement, Policy};
-use crate::protocol::{Joined, Request};
+use crate::protocol::{Joined, Reply, Request};
 use crate::sim::{HEARTBEAT_TIMEOUT, Promise, ensure};
 use crate::state::Time;
 use crate::status::{HostState, HostStatus};
 
 /// What a batch of runs must reach.
-pub const CASES: [&str; 22] = [
+pub const CASES: [&str; 26] = [
     "a failed check",
     "a host that is cut off comes again",
     "a host waits for its name",
@@ -27,7 +28,11 @@ pub const CASES: [&str; 22] = [
     "a silent host is named",
     "a finished job",
     "a job finishes despite a notice",
-    "a job of the first release changes hosts",
+    "a task is replaced alone",
+    "a task hands over",
+    "a spare takes over tasks",
+    "a lost process is ended",
+    "a job finishes without a task",
     "a preempted job",
     "an aborted job",
     "the restarts are used up",
@@ -149,6 +154,10 @@ pub struct Checker {
     has_ended: bool,
     /// When the coordinator last came back from a crash.
     back_at: Time,
+    replacements: Replacements,
+    /// The fences that the tasks' lock has had, and the numbers that each generation's tasks have drawn.
+    fences: BTreeSet<i64>,
+    numbers: BTreeSet<(u64, i64)>,
     reached: BTreeSet<&'static str>,
 }
 
@@ -164,6 +173,9 @@ impl Checker {
             exit: None,
             has_ended: false,
             back_at: Time::ZERO,
+            replacements: Replacements::default(),
+            fences: BTreeSet::new(),
+            numbers: BTreeSet::new(),
             reached: BTreeSet::new(),
         }
     }
@@ -264,11 +276,13 @@ impl Checker {
         self.generations[generation as usize].has_saved_last_step |= is_last_step;
     }
 
-    pub fn task_exited(&mut self, generation: u64, exit: Exit) {
+    pub fn task_exited(&mut self, generation: u64, rank: usize, exit: Exit) {
+        self.replacements.task_exited(generation, rank, exit);
         self.generations[generation as usize].finished_tasks += usize::from(exit == Exit::Finished);
     }
 
-    pub fn task_runs(&mut self, generation: u64) {
+    pub fn task_runs(&mut self, generation: u64, rank: usize, replacements: u64) {
+        self.replacements.task_runs(generation, rank, replacements);
         let latest = self.generations.len() as u64 - 1;
         ensure!(
             Promise::Hosts,
@@ -284,6 +298,24 @@ impl Checker {
             Promise::Hosts,
             is_right,
             "a task of {placement:?} has {joined:?}"
+        );
+    }
+
+    pub fn lock_granted(&mut self, reply: &Reply) {
+        let is_new = matches!(reply, Reply::Number(fence) if self.fences.insert(*fence));
+        ensure!(
+            Promise::Locks,
+            is_new,
+            "a task's lock is granted with {reply:?}"
+        );
+    }
+
+    pub fn start_counted(&mut self, placement: &Placement, reply: &Reply) {
+        let is_new = matches!(reply, Reply::Number(sum) if self.numbers.insert((placement.generation, *sum)));
+        ensure!(
+            Promise::Store,
+            is_new,
+            "a task of {placement:?} draws {reply:?}"
         );
     }
 
@@ -315,9 +347,12 @@ impl Checker {
             !self.has_ended,
             "a generation follows the end"
         );
-        self.check_ranks(&next);
-        self.check_choice(&next);
-        self.check_need();
+        // In a recoverable job, a generation's hosts change while it runs.
+        if !self.program.is_recoverable {
+            self.check_ranks(&next);
+            self.check_choice(&next);
+            self.check_need();
+        }
         self.generations.push(next);
     }
 
@@ -390,27 +425,31 @@ impl Checker {
             .iter()
             .any(|it| it.fault.costs_a_restart() || it.fault.is_signal());
         let has_lost_heartbeats = faults.iter().any(|it| it.fault == Fault::Cut);
-        let is_first_release = self.program.is_first_release && last.has_sync_point;
-        let is_in_doubt = is_first_release
-            || last.has_saved_last_step
+        let is_in_doubt = last.has_saved_last_step
             || last.has_crash_after_sync_point
-            || has_lost_heartbeats && self.program.habit == Habit::SavesAndGoesOn;
+            || has_lost_heartbeats && last.has_sync_point;
         let has_finished = last.size() > 0 && last.finished_tasks == last.size();
         ensure!(
             Promise::Hosts,
             !has_finished || is_disturbed || is_in_doubt,
             "a finished job is run again"
         );
-        self.reach_if(
-            is_first_release && !is_disturbed,
-            "a job of the first release changes hosts",
-        );
     }
 
     /// `generation` is that of the host's latest order to run or to stop.
     pub fn host_ordered(&mut self, now: Time, machine: usize, generation: u64, order: &Order) {
+        if self.program.is_recoverable {
+            let harms = |it: &Caused| it.fault.costs_a_restart() || it.fault.is_signal();
+            let is_harmed = self.faults.iter().any(harms);
+            let cases = self
+                .replacements
+                .host_ordered(&self.policy, is_harmed, machine, order);
+            return cases.into_iter().for_each(|case| self.reach(case));
+        }
         match order {
-            Order::Run { placement, .. } => self.check_placement(machine, placement),
+            Order::Run { placement, .. } | Order::RunTasks { placement, .. } => {
+                self.check_placement(machine, placement)
+            }
             Order::Stop {
                 generation, cause, ..
             } => {

@@ -30,8 +30,6 @@ pub struct Client {
     next_heartbeat: Time,
     pub lease: Lease,
     pub sync_points: SyncPoints,
-    /// Its heartbeats have only open proposals, and do not say how far it has come.
-    pub is_first_release: bool,
     /// Why it can do no more.
     pub failure: Option<Error>,
 }
@@ -98,10 +96,7 @@ impl Client {
             return;
         }
         self.next_heartbeat = around.now + HEARTBEAT_TIMEOUT / 4;
-        let proposal = match self.is_first_release {
-            true => self.sync_points.proposal(),
-            false => self.sync_points.for_heartbeat(),
-        };
+        let proposal = self.sync_points.for_heartbeat();
         let locks = self.lease.for_heartbeat(around.now);
         let heartbeat = Heartbeat {
             proposal,

@@ -1,6 +1,6 @@
 //! One `coordinator run`: it carries out orders, reports on its tasks, and keeps to its lease.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
@@ -9,13 +9,14 @@ use rand::RngExt;
 use super::client::Client;
 use super::task::{Exit, Task};
 use super::{Surroundings, TURN};
+use crate::cluster::task::TaskId;
 use crate::error::Code;
 use crate::protocol::hosts::{
-    Admission, ExitKind, Notice, Offer, Order, Placement, Policy, Report,
+    Admission, Demand, ExitKind, Notice, Offer, Order, Placement, Policy, Report, TaskOrder,
 };
 use crate::protocol::{Request, decode};
 use crate::sim::ms;
-use crate::sim::workload::pick;
+use crate::sim::workload::{one_in, pick};
 use crate::state::Time;
 
 const ORDERS: u32 = 0;
@@ -30,10 +31,12 @@ const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 struct Tasks {
     generation: u64,
     running: Vec<Task>,
+    /// By rank, the number of the latest process that was ordered.
+    ordered: BTreeMap<usize, u64>,
     grace_end: Option<Time>,
-    /// When they get SIGTERM in place of a notice, and whether they have.
-    preempt_at: Option<Time>,
-    were_preempted: bool,
+    has_overrun: bool,
+    /// By rank, when a task gets SIGTERM in place of a notice.
+    preempt_at: BTreeMap<usize, Time>,
     kill_at: Option<Time>,
     were_paused: bool,
     is_idle: bool,
@@ -89,8 +92,7 @@ impl Host {
     fn enlist(&mut self, around: &mut Surroundings) {
         let ip = Ipv4Addr::new(127, 0, 0, self.machine as u8 + 1).into();
         let offer = self.offer.clone();
-        self.client
-            .call(around, ORDERS, Request::Enlist { offer, ip });
+        self.client.call(around, ORDERS, Request::enlist(offer, ip));
     }
 
     fn running(&mut self) -> &mut [Task] {
@@ -111,7 +113,13 @@ impl Host {
     }
 
     pub fn crash_a_task(&mut self, around: &mut Surroundings) {
-        if let Some(task) = self.running().last_mut() {
+        let Some(task) = self.running().last_mut() else {
+            return;
+        };
+        // Nothing notices a hang in a process that has yet to join.
+        if around.program.is_recoverable && task.has_joined && one_in(&mut around.random, 3) {
+            task.is_hung = true;
+        } else {
             task.kill(around, Exit::Failed);
         }
     }
@@ -218,7 +226,7 @@ impl Host {
                     around.checker.host_refused(&request, &error);
                     self.client.failure = Some(error);
                 }
-                (Request::Enlist { .. }, Ok(answer)) => {
+                (Request::Enlist { .. } | Request::EnlistJobs { .. }, Ok(answer)) => {
                     let admission: Admission = decode(answer.payload().next().unwrap()).unwrap();
                     self.policy = Some(admission.policy);
                     around.checker.host_enlisted(self.machine, around.now);
@@ -244,17 +252,32 @@ impl Host {
                 }
             }
             Order::Run { placement, notice } => {
-                if self.generation != placement.generation {
-                    self.start_tasks(around, &placement);
-                }
-                if let (Some(tasks), Some(notice), Some(policy)) =
-                    (&mut self.tasks, notice, &self.policy)
-                    && tasks.grace_end.is_none()
-                {
-                    tasks.grace_end = Some(now + policy.preempt_grace);
-                    tasks.preempt_at = (notice == Notice::BySignal).then_some(now + TIME_TO_EXIT);
-                }
+                let order = |rank| TaskOrder {
+                    task: TaskId::new("worker", rank),
+                    rank,
+                    replacements: 0,
+                    restarts: placement.restarts,
+                    replaced_after: None,
+                    has_joined: false,
+                    demand: match notice {
+                        Some(Notice::BySignal) => Demand::PreemptSoon,
+                        _ => Demand::Run,
+                    },
+                };
+                let ranks = placement.first_rank..placement.first_rank + self.offer.tasks;
+                self.run(
+                    around,
+                    &placement,
+                    ranks.map(order).collect(),
+                    notice.is_some(),
+                );
             }
+            Order::RunTasks {
+                placement,
+                tasks,
+                has_notice,
+                ..
+            } => self.run(around, &placement, tasks, has_notice),
             Order::Stop { generation, .. } => {
                 self.generation = generation;
                 match self
@@ -279,18 +302,57 @@ impl Host {
         Report::Stopped { generation, output }
     }
 
-    fn start_tasks(&mut self, around: &mut Surroundings, placement: &Placement) {
-        self.answer_at = None;
-        self.kill_tasks(around);
-        self.generation = placement.generation;
-        let ranks = placement.first_rank..placement.first_rank + self.offer.tasks;
-        self.tasks = Some(Tasks {
-            generation: placement.generation,
-            running: ranks
-                .map(|rank| Task::start(around, self.machine, rank, placement))
-                .collect(),
-            ..Tasks::default()
-        });
+    fn run(
+        &mut self,
+        around: &mut Surroundings,
+        placement: &Placement,
+        orders: Vec<TaskOrder>,
+        has_notice: bool,
+    ) {
+        let generation = placement.generation;
+        if std::mem::replace(&mut self.generation, generation) != generation {
+            self.answer_at = None;
+            self.kill_tasks(around);
+            self.tasks = Some(Tasks {
+                generation,
+                ..Tasks::default()
+            });
+        }
+        let (Some(tasks), Some(policy)) = (&mut self.tasks, &self.policy) else {
+            return;
+        };
+        let is_new_notice = has_notice && tasks.grace_end.is_none();
+        if is_new_notice {
+            tasks.grace_end = Some(around.now + policy.preempt_grace);
+        }
+        for TaskOrder {
+            rank,
+            replacements,
+            demand,
+            ..
+        } in orders
+        {
+            if tasks.ordered.insert(rank, replacements) != Some(replacements)
+                && demand != Demand::Nothing
+            {
+                tasks.running.push(Task::start(
+                    around,
+                    self.machine,
+                    (rank, replacements),
+                    placement,
+                ));
+                tasks.is_idle = false;
+            }
+            match demand {
+                Demand::Preempt if is_new_notice => _ = tasks.preempt_at.insert(rank, around.now),
+                Demand::PreemptSoon if is_new_notice => {
+                    _ = tasks.preempt_at.insert(rank, around.now + TIME_TO_EXIT)
+                }
+                Demand::End => (tasks.running.iter_mut().filter(|it| it.rank == rank))
+                    .for_each(|it| it.terminate(around)),
+                _ => {}
+            }
+        }
     }
 
     fn answer_roll_call(&mut self, around: &mut Surroundings) {
@@ -319,16 +381,21 @@ impl Host {
             let Some(exit) = task.act(around) else {
                 return true;
             };
-            around.checker.task_exited(generation, exit);
+            around.checker.task_exited(generation, task.rank, exit);
             if tasks.were_paused && exit == Exit::Finished {
                 around.checker.reach("tasks that were paused finish");
             }
+            let was_preempted = tasks
+                .preempt_at
+                .get(&task.rank)
+                .is_some_and(|at| *at <= around.now);
             let kind = match exit {
                 Exit::Checkpointed if has_status => ExitKind::Preempted,
-                Exit::Finished | Exit::Checkpointed if tasks.were_preempted => ExitKind::Preempted,
-                Exit::Finished | Exit::Checkpointed => ExitKind::Clean,
-                Exit::Terminated if tasks.were_preempted => ExitKind::CutShort,
-                Exit::Terminated | Exit::Failed => ExitKind::Failed,
+                Exit::Terminated if was_preempted => ExitKind::CutShort,
+                Exit::Terminated => ExitKind::Killed,
+                Exit::Failed => ExitKind::Failed,
+                _ if was_preempted => ExitKind::Preempted,
+                _ => ExitKind::Clean,
             };
             let (rank, how) = (task.rank, "exited".into());
             self.reports.push_back(Report::Exited {
@@ -344,12 +411,15 @@ impl Host {
     fn keep_deadlines(&mut self, around: &mut Surroundings) {
         let Some(tasks) = &mut self.tasks else { return };
         let (now, generation) = (around.now, tasks.generation);
-        let is_preempted = tasks.preempt_at.take_if(|at| *at <= now).is_some();
-        tasks.were_preempted |= is_preempted;
         let is_over = tasks.grace_end.is_some_and(|end| end <= now);
-        if let Some(late) = tasks.running.first().filter(|_| is_over) {
+        if let Some(late) = tasks
+            .running
+            .first()
+            .filter(|_| is_over && !tasks.has_overrun)
+        {
+            tasks.has_overrun = true;
             around.checker.reach("tasks outlast the grace");
-            let (rank, how, kind) = (late.rank, "was late".into(), ExitKind::Failed);
+            let (rank, how, kind) = (late.rank, "was late".into(), ExitKind::Overran);
             self.reports.push_back(Report::Exited {
                 generation,
                 rank,
@@ -357,9 +427,15 @@ impl Host {
                 kind,
             });
         }
-        if is_preempted || is_over || tasks.kill_at.is_some_and(|at| at <= now) {
-            for task in &mut tasks.running {
-                task.kill(around, Exit::Terminated);
+        let are_all_due = is_over || tasks.kill_at.is_some_and(|at| at <= now);
+        for task in &mut tasks.running {
+            if are_all_due
+                || tasks
+                    .preempt_at
+                    .get(&task.rank)
+                    .is_some_and(|at| *at <= now)
+            {
+                task.terminate(around);
             }
         }
         if !tasks.running.is_empty() {

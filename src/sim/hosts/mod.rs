@@ -1,7 +1,8 @@
 //! Jobs across hosts, under seeded kills, freezes, partitions, drains and signals.
 //!
 //! The `world` runs each `host` as `coordinator run` behaves, and each `task` as a real session, over
-//! the `network`. There is no reference model: the `checker` judges what hosts and tasks see.
+//! the `network`. The `checker` judges what hosts and tasks see, and `replacements` does in a recoverable job.
+//! Apart from that, `reference` has a model that predicts every decision, with no network between.
 //!
 //! `SIMULATION_SEEDS=7..8 cargo test --lib the_hosts_promise` replays one run exactly.
 
@@ -10,7 +11,8 @@ mod client;
 mod host;
 mod network;
 mod nonsense;
-mod silence;
+mod reference;
+mod replacements;
 mod task;
 mod world;
 
@@ -24,7 +26,7 @@ use self::world::World;
 use super::{DEFAULT_SEEDS, Random, chosen_seeds, config, run_seeds};
 use crate::cluster::layout::Layout;
 use crate::protocol::hosts::Policy;
-use crate::state::{Config, State, Time};
+use crate::state::{Config, Time};
 
 /// How often each process acts.
 const TURN: Duration = Duration::from_millis(20);
@@ -49,10 +51,6 @@ fn settings(policy: Policy) -> Config {
         shutdown_timeout: Duration::from_secs(60),
         ..config(Layout::default())
     }
-}
-
-fn coordinator(policy: Policy) -> State {
-    State::new(settings(policy))
 }
 
 #[test]

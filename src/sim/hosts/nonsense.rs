@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use rand::{RngExt, SeedableRng};
 
-use super::coordinator;
+use super::settings;
 use crate::budget::Payload;
 use crate::cluster::task::TaskId;
 use crate::protocol::hosts::{ExitKind, Offer, Policy, Report};
@@ -12,7 +12,7 @@ use crate::protocol::sync_point::Proposal;
 use crate::protocol::{Heartbeat, Request};
 use crate::sim::workload::one_in;
 use crate::sim::{Random, chosen_seeds, hello, ms, run_seeds};
-use crate::state::{CallId, Input, State, Time};
+use crate::state::{CallId, Config, Input, State, Time};
 
 fn any<T: Clone>(random: &mut Random, choices: &[T]) -> T {
     choices[random.random_range(0..choices.len())].clone()
@@ -50,10 +50,36 @@ fn report(random: &mut Random, state: &State) -> Report {
                     ExitKind::Preempted,
                     ExitKind::CutShort,
                     ExitKind::Failed,
+                    ExitKind::Killed,
+                    ExitKind::Overran,
                 ],
             ),
         },
+        13 => Report::Started {
+            generation,
+            pids: vec![(any(random, &[0, 1, 5, usize::MAX]), 7)],
+        },
         _ => Report::Ready { roll_call, port: 0 },
+    }
+}
+
+fn offer(random: &mut Random) -> Offer {
+    let tasks = any(random, &[0, 1, 1, 1, 2, u32::MAX as usize]);
+    let job = |name: &str| (name.to_owned(), tasks);
+    let jobs = [
+        vec![],
+        vec![job("worker")],
+        vec![job("worker")],
+        vec![job("ps")],
+        vec![job("a b"), job("ps")],
+    ];
+    Offer {
+        name: text(random),
+        tasks,
+        order: any(random, &[None, Some(0), Some(u32::MAX as usize)]),
+        holds_coordinator: one_in(random, 4),
+        job: any(random, &[None, None, None, Some(1)]),
+        jobs: any(random, &jobs),
     }
 }
 
@@ -62,19 +88,15 @@ fn request(random: &mut Random, state: &State, is_task: bool) -> Request {
         0 => Request::Drain { host: text(random) },
         1 => any(
             random,
-            &[Request::Preempt, Request::Shutdown, Request::Leave],
+            &[
+                Request::Preempt,
+                Request::Shutdown,
+                Request::Leave,
+                Request::HandOver,
+            ],
         ),
         2..=3 => Request::NextOrder,
-        4..=8 => Request::Enlist {
-            offer: Offer {
-                name: text(random),
-                tasks: any(random, &[0, 1, 1, 1, 2, u32::MAX as usize]),
-                order: any(random, &[None, Some(0), Some(u32::MAX as usize)]),
-                holds_coordinator: one_in(random, 4),
-                job: any(random, &[None, None, None, Some(1)]),
-            },
-            ip: Ipv4Addr::LOCALHOST.into(),
-        },
+        4..=8 => Request::enlist(offer(random), Ipv4Addr::LOCALHOST.into()),
         _ if is_task => Request::Join {
             host: text(random),
             pid: 1,
@@ -91,10 +113,14 @@ fn request(random: &mut Random, state: &State, is_task: bool) -> Request {
 fn no_offer_or_report_panics() {
     run_seeds(&chosen_seeds(), |seed| {
         let random = &mut Random::seed_from_u64(seed);
-        let mut state = coordinator(Policy {
+        let policy = Policy {
             settle: ms(20),
             max_restarts: 3,
             ..Policy::new(1, 2)
+        };
+        let mut state = State::new(Config {
+            recoverable: Vec::from_iter(one_in(random, 2).then(|| "worker".to_owned())),
+            ..settings(policy)
         });
         let mut now = Time::ZERO;
         for sequence in 1..150 {

@@ -1,4 +1,4 @@
-//! One task's process. An agent joins, passes a barrier in each step, and shuts down.
+//! One task's process. An agent joins, takes a lock and a number, passes a barrier in each step, and shuts down.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use crate::cluster::task::TaskId;
 use crate::protocol::hosts::Placement;
 use crate::protocol::{Operation, Reply, Request, Scope};
 use crate::sim::ms;
+use crate::sim::workload::{one_in, pick};
 use crate::state::Time;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -29,7 +30,8 @@ pub enum Habit {
 #[derive(Clone, Copy, Debug)]
 pub struct Program {
     pub habit: Habit,
-    pub is_first_release: bool,
+    /// Its tasks are recoverable. They count their steps in the store, and wait for nobody.
+    pub is_recoverable: bool,
 }
 
 /// How a process has ended.
@@ -37,17 +39,24 @@ pub struct Program {
 pub enum Exit {
     Finished,
     Checkpointed,
+    HandedOver,
     Failed,
     Terminated,
 }
 
 pub struct Task {
     pub rank: usize,
+    /// How many processes the task has had before this one in its generation.
+    replacements: u64,
     placement: Placement,
     pub client: Option<Client>,
     step: u64,
     busy_until: Time,
     is_stopping: bool,
+    dies_at: Option<Time>,
+    /// It sends nothing, until it is ended.
+    pub is_hung: bool,
+    pub has_joined: bool,
     /// Set once it is only to exit.
     outcome: Option<Exit>,
 }
@@ -56,12 +65,11 @@ impl Task {
     pub fn start(
         around: &mut Surroundings,
         machine: usize,
-        rank: usize,
+        (rank, replacements): (usize, u64),
         placement: &Placement,
     ) -> Task {
         let client = (around.program.habit != Habit::IsNoAgent).then(|| {
             let mut client = Client::connect(around, machine, Some(TaskId::new("worker", rank)));
-            client.is_first_release = around.program.is_first_release;
             let join = Request::Join {
                 host: format!("n{machine}"),
                 pid: 1,
@@ -76,11 +84,15 @@ impl Task {
             .first_step(placement.generation, around.saved_steps);
         Task {
             rank,
+            replacements,
             placement: placement.clone(),
             client,
             step,
             busy_until: around.now,
             is_stopping: false,
+            dies_at: None,
+            is_hung: false,
+            has_joined: false,
             outcome: None,
         }
     }
@@ -97,12 +109,26 @@ impl Task {
         self.busy_until = around.now;
     }
 
+    /// Sends it a fatal signal. A process with much memory, or one in a driver, takes a while to go.
+    pub fn terminate(&mut self, around: &mut Surroundings) {
+        let delay = ms(pick(&mut around.random, &[0, 40, 300, 1200]));
+        self.dies_at.get_or_insert(around.now + delay);
+    }
+
     /// Returns how it has ended, once it has.
     pub fn act(&mut self, around: &mut Surroundings) -> Option<Exit> {
+        if self.outcome.is_none() && self.dies_at.is_some_and(|at| at <= around.now) {
+            self.kill(around, Exit::Terminated);
+        }
         if self.outcome.is_some() {
             return self.outcome.filter(|_| around.now >= self.busy_until);
         }
-        around.checker.task_runs(self.placement.generation);
+        around
+            .checker
+            .task_runs(self.placement.generation, self.rank, self.replacements);
+        if self.dies_at.is_some() || self.is_hung {
+            return None;
+        }
         self.outcome = match self.client {
             Some(_) => self.act_as_agent(around),
             None => self.act_alone(around),
@@ -136,12 +162,40 @@ impl Task {
                 return Some(Exit::Finished);
             }
             Some((Request::Shutdown, _)) => return Some(Exit::Checkpointed),
-            Some((_, Ok(answer))) => {
+            Some((Request::HandOver, _)) => return Some(Exit::HandedOver),
+            Some((Request::Join { .. }, Ok(answer))) => {
                 if let Reply::Joined(joined) = answer.reply() {
                     around.checker.task_joined(&self.placement, joined);
-                } else {
-                    self.step += 1;
                 }
+                self.has_joined = true;
+                let ticket = client.lease.take_ticket()?;
+                let (name, host, pid, timeout) = ("start".into(), "any".into(), 1, TIMEOUT);
+                client.call(
+                    around,
+                    0,
+                    Request::Lock {
+                        name,
+                        ticket,
+                        host,
+                        pid,
+                        timeout,
+                    },
+                );
+            }
+            Some((Request::Lock { .. }, Ok(answer))) => {
+                around.checker.lock_granted(answer.reply());
+                let (key, amount) = ("started".into(), 1);
+                client.call(around, 0, Request::Increment { key, amount });
+            }
+            Some((Request::Increment { .. }, Ok(answer))) => {
+                around
+                    .checker
+                    .start_counted(&self.placement, answer.reply());
+                client.lease.give_up_all();
+                client.send_heartbeat(around);
+            }
+            Some((_, Ok(_))) => {
+                self.step += 1;
                 self.busy_until = around.now + ms(around.random.random_range(50..200));
             }
             None if client.failure.is_some() => return Some(Exit::Failed),
@@ -155,9 +209,7 @@ impl Task {
             && habit != Habit::Ignores
             && client.sync_points.pass(self.step)?
         {
-            if !client.is_first_release {
-                client.send_heartbeat(around);
-            }
+            client.send_heartbeat(around);
             around.saved_steps = self.step;
             around
                 .checker
@@ -166,6 +218,12 @@ impl Task {
         }
         let request = match self.is_stopping || self.step == around.steps {
             true => Request::Shutdown,
+            false if around.program.is_recoverable && one_in(&mut around.random, 40) => {
+                Request::HandOver
+            }
+            false if around.program.is_recoverable => Request::TryGet {
+                key: "started".into(),
+            },
             false => Request::Round {
                 scope: Scope::Reusable,
                 name: "step".into(),

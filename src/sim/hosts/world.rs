@@ -80,18 +80,25 @@ impl World {
             Habit::Ignores,
             Habit::IsNoAgent,
         ];
+        let habit = habits[random.random_range(0..habits.len())];
+        let is_recoverable = habit != Habit::IsNoAgent && one_in(&mut random, 3);
         let program = Program {
-            habit: habits[random.random_range(0..habits.len())],
-            is_first_release: one_in(&mut random, 4),
+            habit,
+            is_recoverable,
         };
         let has_holder = one_in(&mut random, 2);
         let machine = |place: usize| {
             let is_late = place >= min_hosts && one_in(&mut random, 2);
+            let (name, tasks) = (format!("n{place}"), random.random_range(1..=2));
+            let offer = match is_recoverable || !one_in(&mut random, 4) {
+                true => Offer::of_jobs(name, vec![("worker".to_owned(), tasks)]),
+                false => Offer::new(name, tasks),
+            };
             Machine {
                 offer: Offer {
                     order: one_in(&mut random, 3).then_some(place),
                     holds_coordinator: has_holder && place == 0,
-                    ..Offer::new(format!("n{place}"), random.random_range(1..=2))
+                    ..offer
                 },
                 starts_at: Some(ms(random.random_range(0..if is_late { 4000 } else { 200 }))),
                 host: None,
@@ -101,7 +108,7 @@ impl World {
         };
         let machines = Vec::from_iter((0..policy.max_hosts + seed as usize % 3).map(machine));
         // The culprit is known only when there is one fault, which is rare among many kinds.
-        let faults = match one_in(&mut random, 5) {
+        let faults = match !is_recoverable && one_in(&mut random, 3) {
             true => vec![pick(&mut random, &[Fault::Freeze, Fault::Partition])],
             false => Vec::from_iter(Fault::ALL.into_iter().filter(|_| one_in(&mut random, 3))),
         };
@@ -111,6 +118,7 @@ impl World {
         }
         let config = Config {
             recovery_timeout: recovery_timeout(seed),
+            recoverable: Vec::from_iter(is_recoverable.then(|| "worker".to_owned())),
             ..settings(policy.clone())
         };
         let has_disk = !config.recovery_timeout.is_zero();
@@ -170,7 +178,9 @@ impl World {
             .max(self.down_until.unwrap_or_default())
             + 8 * HEARTBEAT_TIMEOUT;
         while self.around.now < end
-            && (self.down_until.is_some() || !self.state.sessions().clients().is_empty())
+            && (self.down_until.is_some()
+                || self.state.next_deadline() != Time::MAX
+                || !self.state.sessions().clients().is_empty())
         {
             self.around.now += 5 * TURN;
             self.run_coordinator();
@@ -301,13 +311,13 @@ impl World {
             .hang_up_all(|| now + ms(random.random_range(0..200)));
     }
 
-    /// A run has one job, so no host may enlist that would begin the next.
+    /// A run has one job, so no host may enlist that would begin the next. The reference model has several.
     fn would_begin_another_job(&self, input: &Input) -> bool {
         let hosts = self.state.hosts();
         matches!(
             input,
             Input::Request {
-                request: Request::Enlist { .. },
+                request: Request::Enlist { .. } | Request::EnlistJobs { .. },
                 ..
             }
         ) && hosts.is_some_and(|hosts| hosts.has_ended() && (hosts.is_empty() || !hosts.is_held()))

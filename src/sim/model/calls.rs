@@ -277,6 +277,7 @@ impl Model {
             }
             Request::Drain { .. }
             | Request::Enlist { .. }
+            | Request::EnlistJobs { .. }
             | Request::NextOrder
             | Request::HostReport { .. } => unreachable!("hosts have a simulation of their own"),
             Request::WatchHistory => unreachable!("the model does not predict the history's words"),

@@ -157,7 +157,7 @@ impl Model {
                 self.step.response = self.evict(*rank).err().map(Response::Refusal);
             }
             Input::Preempt => self.preempt(),
-            Input::Refused { .. } => {}
+            Input::Refused { .. } | Input::ShowProcess { .. } => {}
             Input::ProbeMembers => {
                 for member in self.members() {
                     self.probe(member);

@@ -1,5 +1,6 @@
 //! Runs the scripts in `tests/scenarios`, whose README describes them.
 
+mod hosts;
 mod requests;
 mod show;
 mod world;

@@ -88,6 +88,7 @@ pub fn parse(words: &Words<'_>, host: &str, pid: u32) -> (Request, Vec<u8>) {
         ["abort", message] => Request::Abort {
             message: message.into(),
         },
+        ["drain", host] => Request::Drain { host: host.into() },
         ["evict", task, ref reason @ ..] => Request::Evict {
             task: task.parse().unwrap(),
             reason: reason.join(" "),

@@ -1,16 +1,19 @@
 //! The rules, a clock, and the named clients that a script drives.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::requests::{self, Words};
-use super::show;
+use super::{hosts, show};
 use crate::budget::Payload;
+use crate::cluster::layout::Layout;
 use crate::cluster::task::TaskId;
 use crate::limits::{self, Limits, check_value, heartbeat_interval};
+use crate::protocol::hosts::{Admission, Order};
 use crate::protocol::lease::LockReport;
 use crate::protocol::link::Control;
 use crate::protocol::sync_point::Proposal;
-use crate::protocol::{Heartbeat, Hello, OpenSection, Request, RequestId, VERSIONS};
+use crate::protocol::{Heartbeat, Hello, OpenSection, Reply, Request, RequestId, VERSIONS, decode};
 use crate::state::{CallId, ClientId, Config, Input, Response, State, Time};
 use crate::text::{parse_duration, show_duration};
 
@@ -36,10 +39,14 @@ struct Client {
     probe: u64,
     slots: Vec<Call>,
     last_slot: usize,
+    /// Set if it is a host.
+    host: Option<hosts::Host>,
 }
 
 pub struct World {
     config: Config,
+    /// The hosts that have been answered, with their orders.
+    orders: VecDeque<(usize, Option<Order>)>,
     state: State,
     now: Time,
     next_tick: Time,
@@ -60,10 +67,13 @@ impl World {
             .key_bytes(options.number("max-key").unwrap_or(defaults.key_bytes))
             .watch_bytes(options.number("max-watch").unwrap_or(defaults.watch_bytes));
         let config = Config {
-            hosts: None,
+            hosts: hosts::policy(jobs, &options),
             recovery_timeout: Duration::ZERO,
             incarnation: 1,
-            layout: requests::layout(jobs),
+            layout: match jobs.starts_with("hosts=") {
+                true => Layout::default(),
+                false => requests::layout(jobs),
+            },
             recoverable: Vec::from_iter(options.option("recoverable").map(str::to_owned)),
             run_id: options.option("run-id").unwrap_or_default().to_owned(),
             heartbeat_timeout: limits::HEARTBEAT_TIMEOUT,
@@ -83,6 +93,7 @@ impl World {
         }
         World {
             config,
+            orders: VecDeque::new(),
             state,
             now: Time::ZERO,
             next_tick: Time::ZERO,
@@ -96,6 +107,20 @@ impl World {
     pub fn run(&mut self, command: &[&str]) -> Vec<String> {
         match *command {
             ["start", name, ref rest @ ..] => self.start(name, &Words::new(rest)),
+            ["host", name, jobs, ref rest @ ..] => {
+                let options = Words::new(rest);
+                self.start(name, &Words::new(&[]));
+                let place = self.clients.len() - 1;
+                let (host, request) = hosts::Host::enlisting(name, jobs, &options);
+                self.clients[place].host = Some(host);
+                self.begin_call(place, "enlist".to_owned(), request, Vec::new());
+            }
+            ["hosts"] => {
+                let snapshot = self.state.snapshot(self.now);
+                hosts::statuses(&snapshot)
+                    .into_iter()
+                    .for_each(|line| self.say(line));
+            }
             ["form", ref names @ ..] => self.form(names),
             ["wait", time] => self.wait(parse_duration(time).unwrap()),
             ["pause", time] => self.now += parse_duration(time).unwrap(),
@@ -126,7 +151,7 @@ impl World {
     }
 
     fn place_of(&self, name: &str) -> usize {
-        let place = self.clients.iter().position(|client| client.name == name);
+        let place = self.clients.iter().rposition(|client| client.name == name);
         place.unwrap_or_else(|| panic!("{name} has not started"))
     }
 
@@ -169,6 +194,7 @@ impl World {
             probe: 0,
             slots: Vec::new(),
             last_slot: 0,
+            host: None,
         });
         self.attach(self.clients.len() - 1);
     }
@@ -176,7 +202,7 @@ impl World {
     /// Starts a client for each task and joins them all, with no output but the event.
     fn form(&mut self, names: &[&str]) {
         for (rank, name) in (0..).zip(names) {
-            let task = self.config.layout.task(rank).to_string();
+            let task = self.state.config().layout.task(rank).to_string();
             self.start(name, &Words::new(&[&task]));
             self.act(self.clients.len() - 1, &["join"]);
         }
@@ -219,6 +245,7 @@ impl World {
         let end = self.now + duration;
         self.shows_time = !duration.is_zero();
         loop {
+            self.obey_orders();
             let heartbeats = self.clients.iter().enumerate();
             let heartbeat = heartbeats
                 .filter_map(|(place, client)| Some((client.next_heartbeat?, place)))
@@ -237,6 +264,26 @@ impl World {
         }
         self.now = end;
         self.shows_time = false;
+    }
+
+    /// A host answers each roll call at once, unless it is slow, and always waits for its next order.
+    fn obey_orders(&mut self) {
+        while let Some((place, order)) = self.orders.pop_front() {
+            let Some(host) = &mut self.clients[place].host else {
+                continue;
+            };
+            if let Some(report) = order.as_ref().and_then(|order| host.obey(order)) {
+                self.begin_call(place, String::new(), report, Vec::new());
+            }
+            if !matches!(order, Some(Order::Exit { .. })) {
+                self.begin_call(
+                    place,
+                    "next-order".to_owned(),
+                    Request::NextOrder,
+                    Vec::new(),
+                );
+            }
+        }
     }
 
     fn act(&mut self, place: usize, action: &[&str]) {
@@ -339,7 +386,16 @@ impl World {
         let words = Words::new(action);
         let client = &mut self.clients[place];
         let host = format!("h{}", client.hello.task.as_ref().map_or(0, TaskId::index));
-        let (request, payload) = requests::parse(&words, &host, place as u32 + 1);
+        let label = words.plain[..words.plain.len().min(2)].join(" ");
+        let (request, payload) = match client.host.as_ref().and_then(|it| it.report(&words)) {
+            Some(report) => (report, Vec::new()),
+            None => requests::parse(&words, &host, place as u32 + 1),
+        };
+        self.begin_call(place, label, request, payload);
+    }
+
+    fn begin_call(&mut self, place: usize, label: String, request: Request, payload: Vec<u8>) {
+        let client = &mut self.clients[place];
         let continues_watch = request == Request::NextChanges;
         let is_free = |call: &Call| !call.is_waiting && call.is_watch == continues_watch;
         let slot = client
@@ -348,7 +404,7 @@ impl World {
             .position(is_free)
             .unwrap_or(client.slots.len());
         let call = Call {
-            label: words.plain[..words.plain.len().min(2)].join(" "),
+            label,
             sequence: client.slots.get(slot).map_or(1, |last| last.sequence + 1),
             is_watch: continues_watch
                 || matches!(request, Request::Watch { .. } | Request::WatchTasks),
@@ -412,10 +468,31 @@ impl World {
         let output = self.state.apply(self.now, input);
         self.next_tick = output.next_tick.unwrap_or(self.next_tick);
         for (call, answer) in &output.replies {
-            let client = &mut self.clients[call.client as usize - 1];
+            let place = call.client as usize - 1;
+            let client = &mut self.clients[place];
             let call = &mut client.slots[call.slot as usize];
             call.is_waiting = false;
-            let line = format!("{} {} -> {}", client.name, call.label, show::answer(answer));
+            let is_done = *answer.reply() == Reply::Done;
+            let line = match call.request {
+                Request::HostReport { .. } if is_done => continue,
+                Request::Enlist { .. } | Request::EnlistJobs { .. } if is_done => {
+                    let admission: Admission = decode(answer.payload().next().unwrap()).unwrap();
+                    let Some(exit) = admission.exit else {
+                        self.orders.push_back((place, None));
+                        continue;
+                    };
+                    format!("{} is to {}", client.name, hosts::order(&exit))
+                }
+                // A host that has died hears nothing.
+                Request::NextOrder if client.next_heartbeat.is_none() => continue,
+                Request::NextOrder if is_done => {
+                    let order = decode(answer.payload().next().unwrap()).unwrap();
+                    let line = format!("{} is to {}", client.name, hosts::order(&order));
+                    self.orders.push_back((place, Some(order)));
+                    line
+                }
+                _ => format!("{} {} -> {}", client.name, call.label, show::answer(answer)),
+            };
             self.say(line);
         }
         // Clients that hear the same share a line.

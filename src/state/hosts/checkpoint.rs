@@ -2,22 +2,18 @@
 //!
 //! Both end with the status 0. But after a notice, each heartbeat says how far its task has come.
 
-use std::time::Duration;
-
 use crate::protocol::{Heartbeat, record};
-use crate::state::call::Time;
 
 /// How many sync points are kept. Tasks that go on soon rule out all but the latest two.
 const KEPT_POINTS: usize = 16;
 
 #[derive(Clone)]
-struct Point {
-    step: u64,
-    agreed_at: Time,
+pub struct Point {
+    pub step: u64,
     /// The least and the most progress that was past it.
-    beyond: Option<(u64, u64)>,
+    pub beyond: Option<(u64, u64)>,
 }
-record!(Point: step, agreed_at, beyond);
+record!(Point: step, beyond);
 
 impl Point {
     /// A task sends a heartbeat as it reaches the point. So it went on if a later one came further.
@@ -30,22 +26,18 @@ impl Point {
 #[derive(Clone, Default)]
 pub struct Checkpoint {
     /// An earlier one still counts, since another notice may come while the tasks stop at it.
-    points: Vec<Point>,
-    /// A task has said how far it came in the end. Those of the first release do not.
-    has_last_word: bool,
+    pub points: Vec<Point>,
+    /// A task has said how far it came in the end.
+    pub has_last_word: bool,
 }
 record!(Checkpoint: points, has_last_word);
 
 impl Checkpoint {
-    pub fn settle(&mut self, now: Time, step: u64) {
+    pub fn settle(&mut self, step: u64) {
         self.points.retain(|point| !point.was_left_behind());
         // The last place is the latest point's.
         self.points.truncate(KEPT_POINTS - 1);
-        self.points.push(Point {
-            step,
-            agreed_at: now,
-            beyond: None,
-        });
+        self.points.push(Point { step, beyond: None });
     }
 
     pub fn hear(&mut self, heartbeat: &Heartbeat) {
@@ -63,12 +55,11 @@ impl Checkpoint {
         }
     }
 
-    pub fn has_stopped_them(&self, now: Time, grace: Duration) -> bool {
+    pub fn has_stopped_them(&self) -> bool {
         self.points.iter().any(|point| match point.beyond {
             Some(_) => !point.was_left_behind(),
-            None if self.has_last_word => false,
-            // In doubt, running the end of a job again is better than calling half a job done.
-            None => point.step > 0 || now.saturating_sub(point.agreed_at) <= grace,
+            // With the last heartbeats lost, running the end of a job again is better than calling half a job done.
+            None => !self.has_last_word,
         })
     }
 }
@@ -87,17 +78,14 @@ mod tests {
         };
         for (last_progress, has_stopped) in [(9, true), (20, false)] {
             let mut checkpoint = Checkpoint::default();
-            checkpoint.settle(Time::ZERO, 8);
+            checkpoint.settle(8);
             checkpoint.hear(&progress(9, None));
-            checkpoint.settle(Time::ZERO, 9);
+            checkpoint.settle(9);
             if !has_stopped {
                 checkpoint.hear(&progress(10, None));
             }
             checkpoint.hear(&progress(last_progress, Some(String::new())));
-            assert_eq!(
-                checkpoint.has_stopped_them(Time::ZERO, Duration::MAX),
-                has_stopped
-            );
+            assert_eq!(checkpoint.has_stopped_them(), has_stopped);
         }
     }
 }

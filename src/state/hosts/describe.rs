@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use super::Hosts;
-use super::placement::Slot;
 use super::stage::Stage;
 use super::table::{Fitness, Host, Record, SUSPECT_FAILURES};
 use crate::error::Error;
@@ -22,7 +21,7 @@ pub fn names<'a>(hosts: impl Iterator<Item = &'a str>) -> String {
     list(hosts.map(|name| Printable(name).to_string()), ", ")
 }
 
-fn list(mut items: impl Iterator<Item = String>, separator: &str) -> String {
+pub fn list(mut items: impl Iterator<Item = String>, separator: &str) -> String {
     let first = Vec::from_iter(items.by_ref().take(NAMED)).join(separator);
     match items.count() {
         0 => first,
@@ -48,13 +47,13 @@ impl Hosts {
                     None => (HostState::Left, "has left".to_owned()),
                 },
             };
-            let slot = host.and_then(|host| self.slots.get(host.part?.host_rank));
-            let ranks =
-                |slot: &Slot| slot.first_rank as usize..(slot.first_rank + slot.tasks) as usize;
+            let ranks = host
+                .and_then(|host| host.part)
+                .map(|it| self.slots.first_run(it.host_rank));
             statuses.push(HostStatus {
                 name: name.to_string(),
                 state,
-                ranks: slot.map_or(0..0, ranks),
+                ranks: ranks.map_or(0..0, |it| it.start as usize..it.end as usize),
                 failures: record.failures,
                 summary,
             });
@@ -78,7 +77,9 @@ impl Hosts {
             Fitness::Unknown => (HostState::Waiting, "is getting ready"),
             _ if self.is_gathering() => (HostState::Waiting, "is ready"),
             _ if record.failures >= SUSPECT_FAILURES => (HostState::SetAside, "is set aside"),
-            _ if self.slots.len() >= self.policy.max_hosts => (HostState::Spare, "is a spare"),
+            _ if self.slots.all().len() >= self.policy.max_hosts => {
+                (HostState::Spare, "is a spare")
+            }
             _ => (HostState::Spare, "is to enter when the tasks next stop"),
         };
         (state, words.to_owned())
@@ -115,6 +116,9 @@ impl Hosts {
         if !present.is_empty() {
             text += &format!(" ({})", self.names_of(&present));
         }
+        if let Some(job) = self.missing_job(&present).filter(|_| !present.is_empty()) {
+            text += &format!(", but none with the job {job}");
+        }
         let mut absent = self.statuses();
         absent.retain(|host| host.state != HostState::Waiting);
         if !absent.is_empty() {
@@ -147,12 +151,15 @@ impl Hosts {
     }
 
     fn obstacle(&self, now: Time) -> String {
+        if self.run().is_some() && self.is_standalone() {
+            return "the job is waiting for its tasks to end".to_owned();
+        }
         if self.run().is_some() {
             let awaited = self.names_of(&self.table.clients(Host::has_yet_to_stop));
             return format!("the job is waiting for the tasks on {awaited} to end");
         }
         let mut best = self.best_hosts();
-        if best.len() < self.policy.min_hosts {
+        if self.are_too_few(&best) {
             return format!("the job is waiting for hosts: {}", self.shortage());
         }
         if matches!(&self.stage, Stage::Gathering(it) if now < it.backs_off_until) {

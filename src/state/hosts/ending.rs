@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::placement::slot_of;
+use super::describe::list;
 use super::stage::{Run, Stage, Stopping};
 use super::table::{Leaving, Progress};
 use super::{Context, Decision, Hosts, WORDS_BYTES};
@@ -14,7 +14,13 @@ use crate::text::{clip, counted};
 /// How many lines are kept of the culprit's output.
 const OUTPUT_LINES: usize = 20;
 
-const FINISHED: &str = "the job has finished";
+/// How a job has ended.
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Finished,
+    Preempted,
+    Failed,
+}
 
 impl Hosts {
     /// The cluster has failed, whoever found that.
@@ -25,7 +31,11 @@ impl Hosts {
         };
         let is_aborted = cause.origin().is_none();
         // The others' connections to a task that died of SIGTERM have broken, which is no news.
-        let earlier = run.cut_short.clone().filter(|_| !is_aborted);
+        let earlier = run
+            .cut_short
+            .clone()
+            .filter(|it| it.was_needed && !is_aborted);
+        let earlier = earlier.map(|it| it.cause);
         let pause = pause.filter(|_| !is_aborted && earlier.is_none());
         let follows_pause = pause.is_some();
         run.stopping = Some(Stopping {
@@ -102,9 +112,10 @@ impl Hosts {
     }
 
     /// The host that the root cause lies with.
-    fn culprit(&self) -> Option<(ClientId, Arc<str>)> {
+    pub(super) fn culprit(&self) -> Option<(ClientId, Arc<str>)> {
         let task = self.run()?.stopping.as_ref()?.cause.origin()?;
-        let slot = slot_of(&self.slots, u32::try_from(task.index()).ok()?)?;
+        let rank = self.slots.layout().rank(task.job(), task.index()).ok()?;
+        let slot = self.slots.slot_of(rank)?;
         Some((slot.client, slot.name.clone()))
     }
 
@@ -117,7 +128,7 @@ impl Hosts {
             return;
         };
         let may_go_on = self.may_go_on(run, stopping);
-        let is_cut_short = run.cut_short.as_ref() == Some(&stopping.cause);
+        let is_cut_short = run.has_failed_of_sigterm();
         let (is_preempted, follows_notice) = (run.is_preempted, stopping.follows_notice);
         let culprit = self.culprit().filter(|_| !stopping.follows_pause);
         let mut failure = Failure {
@@ -130,7 +141,13 @@ impl Hosts {
             return self.end_preempted(None);
         }
         self.is_checkpointed = false;
-        if is_preempted && (is_cut_short || (may_go_on && !follows_notice)) {
+        if is_preempted && is_cut_short {
+            return self.end_preempted(Some(failure));
+        }
+        if is_preempted && may_go_on && !follows_notice {
+            self.note_of_job(
+                "SIGTERM came after a failure, so the job is not restarted".to_owned(),
+            );
             return self.end_preempted(Some(failure));
         }
         if is_preempted || !may_go_on {
@@ -140,11 +157,16 @@ impl Hosts {
             if let Some((_, name)) = culprit {
                 self.table.count_failure(&name);
             }
-            self.restarts += 1;
+            self.use_restart(&failure.cause);
             failure.restarts = self.restarts;
             self.failure = Some(failure);
         }
         self.gather(context.now);
+    }
+
+    pub(super) fn use_restart(&mut self, cause: &Error) {
+        self.restarts += 1;
+        self.restarted_after = Some(cause.clone());
     }
 
     /// No task is left, and none has failed.
@@ -152,14 +174,13 @@ impl Hosts {
         let Some(run) = self.run() else { return };
         let is_harmless = self.has_nothing_to_lose(context);
         let cut_short = run.cut_short.clone().filter(|_| !is_harmless);
-        let cut_short = cut_short.map(|cause| Failure {
-            cause,
+        let cut_short = cut_short.map(|it| Failure {
+            cause: it.cause,
             output: Vec::new(),
             restarts: self.restarts,
         });
-        let grace = self.policy.preempt_grace;
         let was_asked = run.checkpoint.as_ref();
-        let has_stopped = was_asked.is_some_and(|it| it.has_stopped_them(context.now, grace));
+        let has_stopped = was_asked.is_some_and(|it| it.has_stopped_them());
         let is_unfinished = run.has_unfinished_task || has_stopped;
         let goes_on = is_unfinished && was_asked.is_some();
         let is_preempted = run.is_preempted;
@@ -171,13 +192,13 @@ impl Hosts {
             self.note_of_job("the tasks have stopped, so that the job can change hosts".to_owned());
             self.gather(context.now);
         } else {
-            self.end(0, None, None, FINISHED);
+            self.end(Fate::Finished, 0, None, self.losses_of_finished_job());
         }
     }
 
     /// Whether the generation has yet to form, after one that checkpointed.
     fn has_nothing_to_lose(&self, context: Context<'_>) -> bool {
-        self.is_checkpointed && context.membership.generation() < self.generation
+        self.is_checkpointed && !self.has_formed(context)
     }
 
     /// The coordinator's host got SIGTERM.
@@ -254,47 +275,72 @@ impl Hosts {
             restarts: self.restarts,
         };
         match preempt_status {
-            Some(status) => {
-                let words = failure.cause.message();
-                let note =
-                    format!("the job was preempted, so the exit status is {status}: {words}");
-                self.end(status, Some(failure), Some(note), "the job was preempted");
-            }
-            None => self.end(1, Some(failure), None, "the job has failed"),
+            Some(_) => self.end_preempted(Some(failure)),
+            None => self.end(Fate::Failed, 1, Some(failure), None),
         }
     }
 
+    /// The recoverable tasks that the job is without, and the cause of the first loss.
+    fn losses(&self) -> Option<(String, &Error)> {
+        let name = |rank| self.slots.layout().task(rank).to_string();
+        let first = self.processes.first_loss()?;
+        Some((list(self.processes.lost().map(name), ", "), first))
+    }
+
+    fn losses_of_finished_job(&self) -> Option<String> {
+        let (tasks, first) = self.losses()?;
+        Some(format!(
+            "the job finished without {tasks}; the first loss was {first}"
+        ))
+    }
+
     fn end_failed(&mut self, failure: Failure) {
-        let used_up = self.restarts == self.policy.max_restarts && self.restarts > 0;
-        let restarts = counted(self.restarts as usize, "restart");
-        let note = (used_up && failure.cause.origin().is_some())
-            .then(|| format!("it had used up its {restarts}"));
-        let words = match &note {
-            Some(note) => format!("the job has failed; {note}"),
-            None => "the job has failed".to_owned(),
-        };
-        self.end(1, Some(failure), note, &words);
+        let mut notes = Vec::new();
+        if let Some((tasks, first)) = self.losses() {
+            notes.push(match *first == failure.cause {
+                true => format!("it had lost {tasks}"),
+                false => format!("it had lost {tasks}, first by {first}"),
+            });
+        }
+        let is_used_up = self.restarts == self.policy.max_restarts && self.restarts > 0;
+        if is_used_up && failure.cause.origin().is_some() {
+            let restarts = counted(self.restarts as usize, "restart");
+            notes.push(match &self.restarted_after {
+                Some(last) if *last != failure.cause => {
+                    format!("it had used up its {restarts}, the last after {last}")
+                }
+                _ => format!("it had used up its {restarts}"),
+            });
+        }
+        let note = (!notes.is_empty()).then(|| notes.join("; "));
+        self.end(Fate::Failed, 1, Some(failure), note);
     }
 
     /// Without a preempt status to say so, a job that was cut short has failed.
     fn end_preempted(&mut self, failure: Option<Failure>) {
-        let words = "the job was preempted";
-        match self.policy.preempt_status {
-            Some(status) => {
-                let note = format!("{words}, so the exit status is {status}");
-                self.end(status, failure, Some(note), words);
-            }
-            None => self.end(u8::from(failure.is_some()), failure, None, words),
+        let Some(status) = self.policy.preempt_status else {
+            let note = self.losses_of_finished_job().filter(|_| failure.is_none());
+            return self.end(Fate::Preempted, u8::from(failure.is_some()), failure, note);
+        };
+        let mut note = format!("the job was preempted, so the exit status is {status}");
+        if let Some(failure) = &failure {
+            note += &format!(": {}", failure.cause.message());
         }
+        self.end(Fate::Preempted, status, failure, Some(note));
     }
 
-    /// `note` is for the hosts, and `words` are for the history.
-    fn end(&mut self, status: u8, failure: Option<Failure>, note: Option<String>, words: &str) {
-        let outcome = failure.as_ref().map_or(Ok(()), |it| Err(it.cause.clone()));
+    /// `note` is for the hosts' last line.
+    fn end(&mut self, fate: Fate, status: u8, failure: Option<Failure>, note: Option<String>) {
+        let words = match (fate, &note) {
+            (Fate::Finished, _) => "the job has finished".to_owned(),
+            (Fate::Preempted, _) => "the job was preempted".to_owned(),
+            (Fate::Failed, Some(note)) => format!("the job has failed; {note}"),
+            (Fate::Failed, None) => "the job has failed".to_owned(),
+        };
         self.decisions.push(Decision::End {
-            outcome,
-            has_finished: words == FINISHED,
-            words: words.to_owned(),
+            outcome: failure.as_ref().map_or(Ok(()), |it| Err(it.cause.clone())),
+            has_finished: fate == Fate::Finished,
+            words,
         });
         self.failure = failure.clone();
         let exit = Order::Exit {

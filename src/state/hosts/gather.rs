@@ -3,15 +3,15 @@
 use std::collections::HashSet;
 
 use super::describe::names;
-use super::placement::{Slot, place, size_of};
+use super::placement::{Slot, Slots, place};
 use super::stage::{Gathering, Run, Stage};
-use super::table::{Fitness, Part, Progress, SUSPECT_FAILURES};
+use super::table::{Fitness, Host, Part, Progress, SUSPECT_FAILURES};
 use super::{Context, Decision, Hosts};
 use crate::error::error;
 use crate::limits::heartbeat_interval;
 use crate::protocol::hosts::Order;
 use crate::state::call::{ClientId, Time};
-use crate::text::{counted, show_duration};
+use crate::text::{counted, quoted, show_duration};
 
 impl Hosts {
     /// Calls the roll for another generation. Even a spare answers again, since it may have waited for hours.
@@ -57,19 +57,61 @@ impl Hosts {
         }
     }
 
+    /// Zero for a host that has not been the root cause often enough to be set aside.
+    pub(super) fn suspicion(&self, host: &Host) -> u32 {
+        (self.table.failures_of(&host.name)).saturating_sub(SUSPECT_FAILURES - 1)
+    }
+
     /// The hosts that the next generation would have, the most wanted first.
     pub(super) fn best_hosts(&self) -> Vec<ClientId> {
-        let earlier: HashSet<&str> = self.slots.iter().map(|slot| &*slot.name).collect();
-        let mut ranking = Vec::new();
-        for (client, host) in self.table.iter().filter(|(_, host)| host.is_candidate()) {
-            let failures = self.table.failures_of(&host.name);
-            let suspicion = failures.saturating_sub(SUSPECT_FAILURES - 1);
-            let is_new = !earlier.contains(&*host.name);
-            ranking.push((suspicion, is_new, host.seniority, client));
+        let earlier: HashSet<&str> = self.slots.all().iter().map(|slot| &*slot.name).collect();
+        let mut ranking = Vec::from_iter(self.table.iter().filter(|(_, host)| host.is_candidate()));
+        ranking.sort_by_cached_key(|(_, host)| {
+            (
+                self.suspicion(host),
+                !earlier.contains(&*host.name),
+                host.seniority,
+            )
+        });
+        let most = self.policy.max_hosts;
+        let mut best = Vec::from_iter(ranking.iter().take(most).map(|(client, _)| *client));
+        if self.missing_job(&best).is_none() {
+            return best;
         }
-        ranking.sort_unstable();
-        ranking.truncate(self.policy.max_hosts);
-        ranking.into_iter().map(|(.., client)| client).collect()
+        // Each job of the last generation keeps a host, however many others there are.
+        best.clear();
+        let mut missing = self.slots.layout().jobs().to_vec();
+        while best.len() < most && !ranking.is_empty() {
+            let lacks = |host: &Host| {
+                missing
+                    .iter()
+                    .filter(|job| !host.has_job(&job.name))
+                    .count()
+            };
+            let places = 0..if missing.is_empty() { 1 } else { ranking.len() };
+            let place = places
+                .min_by_key(|place| lacks(ranking[*place].1))
+                .unwrap_or(0);
+            let (client, host) = ranking.remove(place);
+            missing.retain(|job| !host.has_job(&job.name));
+            best.push(client);
+        }
+        best
+    }
+
+    /// A job of the last generation that none of these hosts has.
+    pub(super) fn missing_job(&self, hosts: &[ClientId]) -> Option<&str> {
+        let mut jobs = self.slots.layout().jobs().iter().map(|job| &*job.name);
+        jobs.find(|job| {
+            !hosts
+                .iter()
+                .filter_map(|it| self.table.get(*it))
+                .any(|it| it.has_job(job))
+        })
+    }
+
+    pub(super) fn are_too_few(&self, hosts: &[ClientId]) -> bool {
+        hosts.len() < self.policy.min_hosts || self.missing_job(hosts).is_some()
     }
 
     pub(super) fn has_answered(&self, client: ClientId) -> bool {
@@ -90,13 +132,13 @@ impl Hosts {
         let Stage::Gathering(gathering) = &mut self.stage else {
             return;
         };
-        if self.table.is_empty() && self.slots.is_empty() {
+        if self.table.is_empty() && self.slots.all().is_empty() {
             // Nothing has run, and nobody waits.
             *gathering = Gathering::default();
             return;
         }
         gathering.since.get_or_insert(context.now);
-        if best.len() < self.policy.min_hosts {
+        if self.are_too_few(&best) {
             return self.wait_for_hosts(context.now);
         }
         let due = self.settled_at(best.len()).max(self.fenced_until);
@@ -121,6 +163,11 @@ impl Hosts {
     fn wait_for_hosts(&mut self, now: Time) {
         let timeout = self.policy.connect_timeout;
         let shown = show_duration(timeout);
+        let best = self.best_hosts();
+        let needed = match self.missing_job(&best) {
+            Some(job) if best.len() >= self.policy.min_hosts => format!("hosts with the job {job}"),
+            _ => counted(self.policy.min_hosts, "host"),
+        };
         let Stage::Gathering(gathering) = &mut self.stage else {
             return;
         };
@@ -138,8 +185,7 @@ impl Hosts {
             return self.fail_between_generations(cause.into_root(None, false), None);
         }
         if is_news {
-            let needed = counted(self.policy.min_hosts, "host");
-            let note = format!("the job needs {needed}, and waits for them for up to {shown}");
+            let note = format!("the job needs {needed}, and waits for up to {shown}");
             gathering.note = Some(note.clone());
             for client in self.table.clients(|host| !host.is_dismissed) {
                 self.order(client, self.wait_order(Some(note.clone())));
@@ -155,33 +201,36 @@ impl Hosts {
             Some(Slot {
                 client,
                 name: host.name.clone(),
-                first_rank: 0,
-                tasks: host.tasks,
+                jobs: host.jobs.clone(),
             })
         };
-        let slots = place(&self.slots, chosen.into_iter().filter_map(slot).collect());
+        let slots = place(
+            self.slots.all(),
+            chosen.into_iter().filter_map(slot).collect(),
+        );
+        let slots =
+            Slots::new(slots).expect("the table has checked each job, and the number of tasks");
         let earlier = std::mem::replace(&mut self.slots, slots);
-        let shape = |slot: &Slot| (slot.name.clone(), slot.tasks);
+        let (earlier, slots) = (earlier.all(), self.slots.all());
+        let shape = |slot: &Slot| (slot.name.clone(), slot.jobs.clone());
+        let is_placed_as_before = earlier.iter().map(shape).eq(slots.iter().map(shape));
+        self.unsaved.slots = true;
+        self.processes.clear();
         // Tasks without agents never form a generation, so nothing says when their work begins.
-        self.is_checkpointed &= context.membership.generation() >= self.generation;
+        self.is_checkpointed &= self.has_formed(context);
         // Tasks may have formed more than one generation by themselves.
         self.generation = self.generation.max(context.membership.generation()) + 1;
         self.failure = None;
         self.latest_arrival = None;
         self.decisions.push(Decision::Open {
             generation: self.generation,
-            tasks: size_of(&self.slots),
-            is_placed_as_before: earlier.iter().map(shape).eq(self.slots.iter().map(shape)),
+            layout: self.slots.layout().clone(),
+            is_placed_as_before,
         });
-        self.note_of_job(format!(
-            "generation {} starts {} on {}",
-            self.generation,
-            counted(size_of(&self.slots), "task"),
-            names(self.slots.iter().map(|slot| &*slot.name))
-        ));
+        self.note_start();
 
         let mut first = None;
-        for (host_rank, slot) in self.slots.iter().enumerate() {
+        for (host_rank, slot) in self.slots.all().iter().enumerate() {
             let Ok(host) = self.table.enlisted(slot.client) else {
                 continue;
             };
@@ -202,9 +251,30 @@ impl Hosts {
             .own_ip
             .filter(|_| first_ip.is_loopback())
             .unwrap_or(first_ip);
-        self.stage = Stage::Running(Box::new(Run::new(first_ip, first_port)));
-        self.order_members_to_run();
-        self.tell_those_left_out(&earlier);
+        self.stage = Stage::Running(Box::new(Run::new(context.now, first_ip, first_port)));
+        self.order_members_to_run(context);
+        self.tell_those_left_out(earlier);
+    }
+
+    fn note_start(&mut self) {
+        if self.is_standalone() {
+            return;
+        }
+        let layout = self.slots.layout().clone();
+        self.note_of_job(format!(
+            "generation {} starts {} on {}",
+            self.generation,
+            counted(layout.size() as usize, "task"),
+            names(self.slots.all().iter().map(|slot| &*slot.name))
+        ));
+        for job in self.recoverable.clone() {
+            if layout.job(&job).is_err() {
+                self.note_of_job(format!(
+                    "the job {} is to be recoverable, but the cluster is {layout}",
+                    quoted(&job)
+                ));
+            }
+        }
     }
 
     fn tell_those_left_out(&mut self, earlier: &[Slot]) {
@@ -227,8 +297,8 @@ impl Hosts {
     }
 
     pub(super) fn why_a_newcomer_waits(&self) -> String {
-        let hosts = counted(self.slots.len(), "host");
-        if self.slots.len() >= self.policy.max_hosts {
+        let hosts = counted(self.slots.all().len(), "host");
+        if self.slots.all().len() >= self.policy.max_hosts {
             return format!("the job has its {hosts}, so this one waits as a spare");
         }
         format!("the job is running on {hosts}, and takes this one in when its tasks next stop")

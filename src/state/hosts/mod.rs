@@ -6,7 +6,7 @@
 //! | Stage | Ends when | In |
 //! |---|---|---|
 //! | gathering | enough hosts have answered a roll call | `gather` |
-//! | running | no task is left, or the generation fails | `running` |
+//! | running | no task is left, or the generation fails | `running`, `losses`; `replace` for recoverable tasks |
 //! | stopping | every host has ended its tasks, or is lost | `ending` |
 //!
 //! So a generation starts only when each host of the last has said that it has no tasks, or has
@@ -15,11 +15,17 @@
 mod checkpoint;
 mod describe;
 mod ending;
+mod format1;
 mod gather;
 mod jobs;
+mod losses;
+mod orders;
 mod pause;
 mod placement;
+mod processes;
+mod replace;
 mod running;
+mod saved;
 mod saving;
 mod stage;
 mod table;
@@ -30,14 +36,19 @@ use std::time::Duration;
 
 use self::jobs::Jobs;
 use self::pause::Pauses;
-use self::placement::Slot;
+use self::placement::Slots;
+use self::processes::Processes;
+use self::saved::Unsaved;
 use self::stage::{Gathering, Stage};
-use self::table::{Fitness, HostTable, Leaving};
+use self::table::{Fitness, Host, HostTable, Leaving};
 use super::answer::Answer;
 use super::call::{CallId, Caller, ClientId, Completed, Outcome, Step, Time, Wait};
+use super::config::Config;
 use super::membership::Membership;
 use super::sessions::Sessions;
 use crate::budget::{Budget, Payload};
+use crate::cluster::layout::Layout;
+use crate::cluster::task::DEFAULT_JOB;
 use crate::error::{Error, Result, error};
 use crate::protocol::hosts::{Admission, Failure, Offer, Order, Policy, Report};
 use crate::protocol::{Wire, encode};
@@ -48,10 +59,10 @@ const WORDS_BYTES: usize = 1 << 10;
 
 /// What the other parts must do.
 pub enum Decision {
-    /// Make the cluster this size, for this generation.
+    /// Make this the cluster, for this generation.
     Open {
         generation: u64,
-        tasks: usize,
+        layout: Layout,
         /// Whether every rank is on the host that had it before.
         is_placed_as_before: bool,
     },
@@ -59,6 +70,10 @@ pub enum Decision {
     Notice,
     /// Fail the generation. `rank` is the task whose own process has ended.
     Fail { cause: Error, rank: Option<u32> },
+    /// A recoverable task has lost its process, and the generation goes on.
+    Lose { rank: u32, cause: Error },
+    /// Have the status show a task's new process, or with no pid that it has ended.
+    ShowProcess { rank: u32, pid: Option<u32> },
     /// Ask a host for a heartbeat, which shows that it has outlived the failure.
     Probe(ClientId),
     /// The generation's processes are all gone, so their sessions end.
@@ -76,6 +91,14 @@ pub enum Decision {
     },
 }
 
+/// The refusal of a coordinator that has no hosts, or only its own.
+pub fn takes_no_hosts() -> Error {
+    error!(
+        FailedPrecondition,
+        "the coordinator takes no hosts, as it was started without --nodes"
+    )
+}
+
 /// What this part may read while it decides.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
@@ -87,6 +110,7 @@ pub struct Context<'a> {
 pub struct Hosts {
     policy: Policy,
     heartbeat_timeout: Duration,
+    recoverable: Vec<String>,
     budget: Arc<Budget>,
     table: HostTable,
     stage: Stage,
@@ -100,9 +124,12 @@ pub struct Hosts {
     is_checkpointed: bool,
     /// The latest generation that was opened, and its hosts in rank order.
     generation: u64,
-    slots: Vec<Slot>,
+    slots: Slots,
+    processes: Processes,
     roll_call: u64,
     restarts: u64,
+    /// The cause of the latest of those.
+    restarted_after: Option<Error>,
     /// Of the latest generation, if it failed.
     failure: Option<Failure>,
     /// When a host last came, if one has since that generation was opened.
@@ -112,16 +139,19 @@ pub struct Hosts {
     /// When to look again, although nothing has happened.
     next_review: Time,
     needs_review: bool,
+    unsaved: Unsaved,
     decisions: Vec<Decision>,
     completed: Completed,
 }
 
 impl Hosts {
-    pub fn new(policy: Policy, heartbeat_timeout: Duration, budget: Arc<Budget>) -> Hosts {
+    pub fn new(policy: Policy, config: &Config, budget: Arc<Budget>) -> Hosts {
+        let heartbeat_timeout = config.heartbeat_timeout;
         Hosts {
             table: HostTable::new(policy.max_hosts),
             policy,
             heartbeat_timeout,
+            recoverable: config.recoverable.clone(),
             budget,
             stage: Stage::Gathering(Gathering::default()),
             jobs: Jobs::default(),
@@ -130,14 +160,21 @@ impl Hosts {
             pauses: Pauses::new(heartbeat_timeout),
             is_checkpointed: false,
             generation: 0,
-            slots: Vec::new(),
+            slots: Slots::default(),
+            processes: Processes::default(),
             roll_call: 1,
             restarts: 0,
+            restarted_after: None,
             failure: None,
             latest_arrival: None,
             fenced_until: Time::ZERO,
             next_review: Time::MAX,
             needs_review: false,
+            unsaved: Unsaved {
+                job: true,
+                slots: true,
+                migration: false,
+            },
             decisions: Vec::new(),
             completed: Completed::new(),
         }
@@ -149,6 +186,7 @@ impl Hosts {
 
     /// What has been decided since this was last called.
     pub fn take_decisions(&mut self) -> Vec<Decision> {
+        self.unsaved.job |= !self.decisions.is_empty();
         std::mem::take(&mut self.decisions)
     }
 
@@ -167,7 +205,10 @@ impl Hosts {
 
     /// Call it before each input.
     pub fn compare_clocks(&mut self, now: Time, real_now: Time) {
-        self.pauses.compare_clocks(now, real_now);
+        // Ctrl-Z stops a standalone job as a whole, and is the cause of nothing.
+        if !self.policy.is_standalone {
+            self.pauses.compare_clocks(now, real_now);
+        }
     }
 
     /// Moves the job on, if anything has happened that could. Tasks' calls do not pay for this.
@@ -176,6 +217,7 @@ impl Hosts {
             return;
         }
         self.next_review = Time::MAX;
+        self.unsaved.job = true;
         match &self.stage {
             Stage::Gathering(_) => self.review_gathering(context),
             Stage::Running(_) => self.review_run(context),
@@ -200,10 +242,11 @@ impl Hosts {
             self.note_of_job(format!("host {name} has come back to a job that has ended"));
             return Ok(self.admission(job, Some(exit)));
         }
+        self.check_offer(&offer)?;
         let is_new_job = self.has_ended() && !self.is_held;
-        self.is_held |= offer.holds_coordinator;
-        let tasks = counted(offer.tasks, "task");
+        let (holds_coordinator, tasks) = (offer.holds_coordinator, counted(offer.tasks, "task"));
         self.table.add(client, offer, ip)?;
+        self.is_held |= holds_coordinator;
         if is_new_job {
             self.begin_another_job();
         }
@@ -220,14 +263,45 @@ impl Hosts {
         Ok(self.admission(job, None))
     }
 
+    fn check_offer(&self, offer: &Offer) -> Result<()> {
+        if !offer.holds_coordinator {
+            self.require_other_hosts()?;
+        }
+        // A host that has offered only a number knows its tasks by their ranks, and replaces none.
+        let has_names = |jobs: &[(String, usize)]| jobs.iter().any(|(job, _)| job != DEFAULT_JOB);
+        let any_host =
+            |is_meant: &dyn Fn(&Host) -> bool| self.table.iter().any(|(_, it)| is_meant(it));
+        let is_misfit = match offer.jobs.is_empty() {
+            true => !self.recoverable.is_empty() || any_host(&|host| has_names(&host.jobs)),
+            false => has_names(&offer.jobs) && any_host(&|host| !host.takes_task_orders),
+        };
+        if is_misfit {
+            return Err(error!(
+                InvalidArgument,
+                "with named or recoverable jobs, every host must offer jobs, and not only a number of tasks"
+            ));
+        }
+        Ok(())
+    }
+
+    fn require_other_hosts(&self) -> Result<()> {
+        match self.policy.is_standalone {
+            true => Err(takes_no_hosts()),
+            false => Ok(()),
+        }
+    }
+
     /// A coordinator that no host holds outlives its job, and serves the next hosts that come.
     fn begin_another_job(&mut self) {
         if let Some(exit) = self.stage.exit() {
             self.jobs.close(exit.clone());
         }
         self.stage = Stage::Gathering(Gathering::default());
-        self.slots.clear();
+        self.slots = Slots::default();
+        self.unsaved.slots = true;
+        self.processes.clear();
         self.restarts = 0;
+        self.restarted_after = None;
         self.failure = None;
         self.is_checkpointed = false;
         self.table.forget_the_past();
@@ -248,6 +322,7 @@ impl Hosts {
             ));
         }
         if let Some(order) = host.next_order.take() {
+            self.needs_review |= host.part.is_some() && !host.has_tasks();
             return Ok(Step::Done(self.answer(&order)));
         }
         host.waiting_call = Some(call);
@@ -282,8 +357,11 @@ impl Hosts {
                 rank,
                 how,
                 kind,
-            } if generation == self.generation => {
+            } if self.runs(generation) => {
                 self.take_exit(context, client, rank, &clip(how, WORDS_BYTES), kind)?;
+            }
+            Report::Started { generation, pids } if self.runs(generation) => {
+                self.take_starts(client, pids)?
             }
             Report::Idle { generation } if generation == self.generation => self.take_idle(client),
             Report::Stopped { generation, output } if generation == self.generation => {
@@ -309,8 +387,13 @@ impl Hosts {
         Ok(())
     }
 
+    fn runs(&self, generation: u64) -> bool {
+        generation == self.generation && self.run().is_some()
+    }
+
     /// An operator retires a host.
     pub fn drain(&mut self, context: Context<'_>, name: &str) -> Result<()> {
+        self.require_other_hosts()?;
         let client = self.table.find(name)?;
         self.retire(context, client, Leaving::Drained);
         Ok(())
@@ -338,6 +421,10 @@ impl Hosts {
     /// Whether the job is over, so that its hosts are about to go.
     pub fn has_ended(&self) -> bool {
         matches!(self.stage, Stage::Ended(_))
+    }
+
+    pub fn is_standalone(&self) -> bool {
+        self.policy.is_standalone
     }
 
     pub fn is_gathering(&self) -> bool {
@@ -382,7 +469,7 @@ impl Hosts {
 
     /// `words` follow the host's name.
     fn note(&mut self, client: ClientId, words: &str) {
-        let Some(host) = self.table.get(client) else {
+        let Some(host) = self.table.get(client).filter(|_| !self.is_standalone()) else {
             return;
         };
         self.decisions.push(Decision::Note {
@@ -396,6 +483,18 @@ impl Hosts {
         self.decisions.push(Decision::Note { host, message });
     }
 
+    /// The hosts of the generation that runs or stops, in rank order.
+    #[cfg(test)]
+    pub fn members(&self) -> Vec<String> {
+        let slots = self.slots.all().iter().filter(|_| self.run().is_some());
+        slots.map(|slot| slot.name.to_string()).collect()
+    }
+
+    #[cfg(test)]
+    pub fn culprit_name(&self) -> Option<String> {
+        self.culprit().map(|(_, name)| name.to_string())
+    }
+
     #[cfg(test)]
     pub fn is_held(&self) -> bool {
         self.is_held
@@ -405,7 +504,7 @@ impl Hosts {
     pub fn assert_invariants(&self, sessions: &Sessions) {
         assert!(self.decisions.is_empty() && self.completed.is_empty());
         assert!(self.restarts <= self.policy.max_restarts);
-        assert!(self.slots.len() <= self.policy.max_hosts);
+        assert!(self.slots.all().len() <= self.policy.max_hosts);
         for (client, host) in self.table.iter() {
             assert!(sessions.has_lease(client));
             assert!(host.waiting_call.is_none() || host.next_order.is_none());

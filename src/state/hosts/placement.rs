@@ -1,22 +1,114 @@
 //! The order of a generation's hosts, which gives their tasks' ranks.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
+use crate::cluster::layout::Layout;
+use crate::error::Result;
 use crate::protocol::record;
 use crate::state::call::ClientId;
 
-/// One host's run of ranks.
+/// One host's place in a generation.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slot {
     pub client: ClientId,
     pub name: Arc<str>,
-    pub first_rank: u32,
-    pub tasks: u32,
+    /// How many tasks it has of each job, in name order.
+    pub jobs: Vec<(String, usize)>,
 }
-record!(Slot: client, name, first_rank, tasks);
+record!(Slot: client, name, jobs);
 
-/// Orders `chosen`, which is by seniority, and gives each its first rank.
+impl Slot {
+    fn tasks(&self) -> usize {
+        self.jobs.iter().map(|(_, tasks)| tasks).sum()
+    }
+}
+
+/// The slots of one generation, and the cluster that they make. Each job's tasks follow the slots' order.
+#[derive(Default)]
+pub struct Slots {
+    slots: Vec<Slot>,
+    layout: Layout,
+    /// For each slot, its runs of ranks.
+    ranks: Vec<Vec<Range<u32>>>,
+    /// The end of each run with the place of its slot, in rank order.
+    owners: Vec<(u32, usize)>,
+}
+
+impl Slots {
+    pub fn new(slots: Vec<Slot>) -> Result<Slots> {
+        if slots.is_empty() {
+            return Ok(Slots::default());
+        }
+        let mut shares = BTreeMap::<&str, Vec<(usize, usize)>>::new();
+        for (place, slot) in slots.iter().enumerate() {
+            for (job, tasks) in &slot.jobs {
+                shares.entry(job).or_default().push((place, *tasks));
+            }
+        }
+        let size = |shares: &[(usize, usize)]| shares.iter().map(|(_, tasks)| tasks).sum();
+        let jobs = shares
+            .iter()
+            .map(|(job, shares)| (job.to_string(), size(shares)));
+        let layout = Layout::new(jobs.collect())?;
+
+        let mut ranks = vec![Vec::<Range<u32>>::new(); slots.len()];
+        let mut owners = Vec::new();
+        let mut start = 0;
+        for (place, tasks) in shares.into_values().flatten() {
+            let end = start + tasks as u32;
+            match ranks[place].last_mut() {
+                Some(run) if run.end == start => run.end = end,
+                _ => ranks[place].push(start..end),
+            }
+            owners.push((end, place));
+            start = end;
+        }
+        Ok(Slots {
+            slots,
+            layout,
+            ranks,
+            owners,
+        })
+    }
+
+    pub fn all(&self) -> &[Slot] {
+        &self.slots
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The ranks of the slot at this place, ascending.
+    pub fn ranks(&self, place: usize) -> impl Iterator<Item = u32> + use<> {
+        self.ranks[place].clone().into_iter().flatten()
+    }
+
+    /// The first unbroken run of those ranks. With one job, that is all of them.
+    pub fn first_run(&self, place: usize) -> Range<u32> {
+        self.ranks[place][0].clone()
+    }
+
+    /// The place of the slot that has this rank.
+    pub fn place_of(&self, rank: u32) -> Option<usize> {
+        let run = self.owners.partition_point(|(end, _)| *end <= rank);
+        self.owners.get(run).map(|(_, place)| *place)
+    }
+
+    pub fn slot_of(&self, rank: u32) -> Option<&Slot> {
+        self.place_of(rank).map(|place| &self.slots[place])
+    }
+
+    /// Gives a slot, with its ranks, to another host.
+    pub fn hand_to(&mut self, place: usize, client: ClientId, name: Arc<str>) {
+        let slot = &mut self.slots[place];
+        (slot.client, slot.name) = (client, name);
+    }
+}
+
+/// Orders `chosen`, which is by seniority.
 ///
 /// Survivors keep their order. Newcomers fill the gaps that others have left, so that survivors
 /// also keep their ranks where the sizes allow it, and the rest go last.
@@ -35,7 +127,7 @@ pub fn place(earlier: &[Slot], chosen: Vec<Slot>) -> Vec<Slot> {
     // Exact fits come first, or a small host could take the gap that only a large one fills.
     for (gap, occupants) in earlier.iter().zip(&mut occupants) {
         if occupants.is_empty()
-            && let Some(fit) = newcomers.iter().position(|slot| slot.tasks == gap.tasks)
+            && let Some(fit) = newcomers.iter().position(|slot| slot.jobs == gap.jobs)
         {
             occupants.push(newcomers.remove(fit));
         }
@@ -48,30 +140,14 @@ pub fn place(earlier: &[Slot], chosen: Vec<Slot>) -> Vec<Slot> {
             placed.extend(occupants);
             continue;
         }
-        room += gap.tasks;
-        while let Some(fit) = newcomers.iter().position(|slot| slot.tasks <= room) {
-            room -= newcomers[fit].tasks;
+        room += gap.tasks();
+        while let Some(fit) = newcomers.iter().position(|slot| slot.tasks() <= room) {
+            room -= newcomers[fit].tasks();
             placed.push(newcomers.remove(fit));
         }
     }
     placed.extend(newcomers);
-
-    let mut next_rank = 0;
-    for slot in &mut placed {
-        slot.first_rank = next_rank;
-        next_rank += slot.tasks;
-    }
     placed
-}
-
-/// The slot that has this rank.
-pub fn slot_of(slots: &[Slot], rank: u32) -> Option<&Slot> {
-    let place = slots.partition_point(|slot| slot.first_rank + slot.tasks <= rank);
-    slots.get(place)
-}
-
-pub fn size_of(slots: &[Slot]) -> usize {
-    slots.last().map_or(0, |last| last.first_rank + last.tasks) as usize
 }
 
 #[cfg(test)]
@@ -83,8 +159,7 @@ mod tests {
         let slot = |word: &str| Slot {
             client: 0,
             name: word[..1].into(),
-            first_rank: 0,
-            tasks: word[1..].parse().unwrap(),
+            jobs: vec![("worker".into(), word[1..].parse().unwrap())],
         };
         words.split(' ').map(slot).collect()
     }
@@ -100,9 +175,12 @@ mod tests {
             ("a2 b2 c1", "c1 x4", "x0 c4"),
             ("a2 b1", "b1 x3", "b0 x1"),
         ] {
-            let placed = place(&slots(earlier), slots(chosen));
-            let show = |slot: &Slot| format!("{}{}", slot.name, slot.first_rank);
-            assert_eq!(Vec::from_iter(placed.iter().map(show)).join(" "), expected);
+            let placed = Slots::new(place(&slots(earlier), slots(chosen))).unwrap();
+            let show = |(place, slot): (_, &Slot)| {
+                format!("{}{}", slot.name, placed.first_run(place).start)
+            };
+            let shown = Vec::from_iter(placed.all().iter().enumerate().map(show));
+            assert_eq!(shown.join(" "), expected);
         }
     }
 }

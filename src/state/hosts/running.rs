@@ -1,28 +1,15 @@
-//! While a generation runs: its tasks' exits, lost hosts, and the notices that end it on purpose.
+//! While a generation runs: its tasks' exits, and the notices that end it on purpose.
 
-use super::placement::{Slot, size_of, slot_of};
-use super::stage::{Run, Stage};
+use super::processes::Life;
+use super::stage::{CutShort, Run, Stage};
 use super::table::{Fitness, Host, Leaving, Progress};
 use super::{Context, Decision, Hosts};
-use crate::cluster::task::{DEFAULT_JOB, TaskId};
 use crate::error::{Code, Error, Result, error};
-use crate::limits::heartbeat_interval;
 use crate::protocol::Heartbeat;
-use crate::protocol::hosts::{ExitKind, Notice, Order, Placement};
+use crate::protocol::hosts::{ExitKind, Notice, Order};
 use crate::state::call::{ClientId, Time};
-use crate::state::membership::Phase;
+use crate::state::membership::{Phase, TaskPhase};
 use crate::text::{Printable, counted};
-
-/// A root cause that is a host's, and so is laid on its first task. `words` follow the host's name.
-pub fn blame_host(slot: &Slot, words: &str) -> Error {
-    let first = TaskId::new(DEFAULT_JOB, slot.first_rank as usize);
-    let mut tasks = first.to_string();
-    if slot.tasks > 1 {
-        tasks += &format!("-{}", slot.first_rank + slot.tasks - 1);
-    }
-    let name = Printable(&slot.name);
-    error!(Unavailable, "host {name} ({tasks}) {words}").into_root(Some(first), false)
-}
 
 impl Hosts {
     pub(super) fn run(&self) -> Option<&Run> {
@@ -33,6 +20,7 @@ impl Hosts {
     }
 
     pub(super) fn run_mut(&mut self) -> Option<&mut Run> {
+        self.unsaved.job = true;
         match &mut self.stage {
             Stage::Running(run) => Some(run),
             _ => None,
@@ -40,37 +28,22 @@ impl Hosts {
     }
 
     /// Whether a generation has been opened, and has neither failed nor ended.
-    fn is_running(&self) -> bool {
+    pub(super) fn is_running(&self) -> bool {
         self.run().is_some_and(|run| run.stopping.is_none())
+    }
+
+    pub(super) fn has_formed(&self, context: Context<'_>) -> bool {
+        context.membership.generation() >= self.generation
+    }
+
+    /// Whether the tasks have only the grace left, because a host got a signal.
+    pub(super) fn has_notice(&self) -> bool {
+        self.run().is_some_and(|run| run.notice.is_some())
     }
 
     /// The name of the host that has this rank in the latest generation.
     pub fn host_of(&self, rank: u32) -> Option<&str> {
-        slot_of(&self.slots, rank).map(|slot| &*slot.name)
-    }
-
-    pub(super) fn order_members_to_run(&mut self) {
-        let Some(run) = self.run() else { return };
-        let mut orders = Vec::new();
-        for (host_rank, slot) in self.slots.iter().enumerate() {
-            let placement = Placement {
-                generation: self.generation,
-                restarts: self.restarts,
-                host_rank,
-                hosts: self.slots.len(),
-                first_rank: slot.first_rank as usize,
-                world_size: size_of(&self.slots),
-                first_ip: run.first_ip,
-                first_port: run.first_port,
-            };
-            if self.table.get(slot.client).is_some_and(Host::has_tasks) {
-                let notice = run.notice;
-                orders.push((slot.client, Order::Run { placement, notice }));
-            }
-        }
-        for (client, order) in orders {
-            self.order(client, order);
-        }
+        self.slots.slot_of(rank).map(|slot| &*slot.name)
     }
 
     /// Refuses a task of no running generation, such as one that has woken on a host that was lost.
@@ -94,11 +67,22 @@ impl Hosts {
                 "this process is of an earlier generation: in {generation}, host {placed} has its rank"
             ));
         }
-        self.needs_review |= self.run().is_some_and(|run| run.early_exit.is_some());
+        if self
+            .slots
+            .place_of(rank)
+            .is_some_and(|it| self.is_vacant(it))
+        {
+            return Err(error!(
+                Aborted,
+                "the host of this process is no longer in the job"
+            ));
+        }
+        let has_early_exit = self.run().is_some_and(|run| run.early_exit.is_some());
+        self.needs_review |= has_early_exit || !self.processes.is_empty();
         Ok(())
     }
 
-    /// A generation has formed, or a host has lost or regained its connection.
+    /// A generation has finished, or a host has lost or regained its connection.
     pub fn look_again(&mut self) {
         self.needs_review = true;
     }
@@ -108,65 +92,39 @@ impl Hosts {
     }
 
     /// The tasks have agreed on a sync point.
-    pub fn take_sync_point(&mut self, now: Time, step: u64) {
+    pub fn take_sync_point(&mut self, step: u64) {
         if let Some(checkpoint) = self.run_mut().and_then(|run| run.checkpoint.as_mut()) {
-            checkpoint.settle(now, step);
+            checkpoint.settle(step);
         }
     }
 
     /// Takes the heartbeat of a task, which may have shut down.
     pub fn hear_task(&mut self, heartbeat: &Heartbeat) {
-        if let Some(checkpoint) = self.run_mut().and_then(|run| run.checkpoint.as_mut()) {
+        if heartbeat.proposal.is_some()
+            && let Some(checkpoint) = self.run_mut().and_then(|run| run.checkpoint.as_mut())
+        {
             checkpoint.hear(heartbeat);
         }
     }
 
-    /// A task is about to fail. Returns true if a host's loss is behind that, and fails the generation instead.
-    ///
-    /// A host's tasks die with it, and their peers report broken connections, all before the host's
-    /// own session has expired. `silent` is the rank of a task that has itself fallen silent.
-    pub fn blame_dying_host(&mut self, context: Context<'_>, silent: Option<u32>) -> bool {
-        let Some(loss) = self.dying_host(context, silent) else {
-            return false;
-        };
-        self.fail_with_loss(loss);
-        true
-    }
-
-    fn fail_with_loss(&mut self, cause: Error) {
-        if let Some(run) = self.run_mut() {
-            run.has_lost_host = true;
-            self.decisions.push(Decision::Fail { cause, rank: None });
+    /// Refuses a rank that is not the host's.
+    fn own_rank(&self, client: ClientId, rank: usize) -> Result<u32> {
+        let rank = u32::try_from(rank).unwrap_or(u32::MAX);
+        match self.slots.slot_of(rank) {
+            Some(slot) if slot.client == client => Ok(rank),
+            _ => Err(error!(InvalidArgument, "rank {rank} is not on this host")),
         }
     }
 
-    fn dying_host(&self, context: Context<'_>, silent: Option<u32>) -> Option<Error> {
-        if !self.is_running() {
-            return None;
+    pub(super) fn take_starts(&mut self, client: ClientId, pids: Vec<(usize, u32)>) -> Result<()> {
+        for (rank, pid) in pids {
+            let (rank, pid) = (self.own_rank(client, rank)?, Some(pid));
+            self.decisions.push(Decision::ShowProcess { rank, pid });
         }
-        let session_of = |slot: &Slot| {
-            self.table
-                .get(slot.client)
-                .filter(|host| host.has_tasks())?;
-            context.sessions.get(slot.client)
-        };
-        let is_closed = |slot: &&Slot| session_of(slot).is_some_and(|session| session.is_closed());
-        if let Some(slot) = self.slots.iter().find(is_closed) {
-            let words = "was lost: it closed its connection; its `run` has probably died";
-            return Some(blame_host(slot, words));
-        }
-        // Any host may be behind it: tasks fall silent too when their coordinator's host is lost.
-        let own = slot_of(&self.slots, silent?);
-        own.into_iter().chain(&self.slots).find_map(|slot| {
-            let silence = context.now.saturating_sub(session_of(slot)?.last_heard());
-            let is_overdue = silence > 2 * heartbeat_interval(self.heartbeat_timeout);
-            is_overdue.then(|| {
-                let how = context.sessions.describe_silence(slot.client, silence);
-                blame_host(slot, &format!("was lost: it {how}"))
-            })
-        })
+        Ok(())
     }
 
+    /// Decides what the end of a task's process means for the job.
     pub(super) fn take_exit(
         &mut self,
         context: Context<'_>,
@@ -175,70 +133,98 @@ impl Hosts {
         how: &str,
         kind: ExitKind,
     ) -> Result<()> {
-        if self.run().is_none() {
+        let rank = self.own_rank(client, rank)?;
+        self.decisions
+            .push(Decision::ShowProcess { rank, pid: None });
+        let task = context.membership.task(rank);
+        if task.recoverable
+            && self.is_running()
+            && self.take_recoverable_exit(context, rank, how, kind)
+        {
             return Ok(());
         }
-        let rank = u32::try_from(rank).unwrap_or(u32::MAX);
-        if slot_of(&self.slots, rank).is_none_or(|slot| slot.client != client) {
-            return Err(error!(InvalidArgument, "rank {rank} is not on this host"));
-        }
-        let cause = self.blame_task(context, rank, how);
-        let has_formed = context.membership.generation() >= self.generation;
-        let Some(run) = self.run_mut().filter(|run| run.stopping.is_none()) else {
+        let cause = self.blame_task(context, rank, how, true);
+        let has_formed = self.has_formed(context);
+        let Some(run) = self.run_mut() else {
             return Ok(());
         };
-        run.has_unfinished_task |= matches!(kind, ExitKind::Preempted | ExitKind::CutShort);
+        if kind == ExitKind::Overran {
+            // A death of SIGTERM excuses the errors of its peers, but not their staying on.
+            if run.has_failed_of_sigterm()
+                && let Some(stopping) = &mut run.stopping
+            {
+                stopping.cause = cause.clone();
+            }
+            run.cut_short = None;
+        }
+        if run.stopping.is_some() {
+            return Ok(());
+        }
         match kind {
-            ExitKind::Failed => self.fail_task(context, rank, cause),
+            ExitKind::Clean => {}
+            ExitKind::Preempted => run.has_unfinished_task = true,
             // The others may still be saving, and nobody needs to hurry them.
-            ExitKind::CutShort => _ = run.cut_short.get_or_insert(cause),
-            _ if has_formed => {}
-            _ => _ = run.early_exit.get_or_insert((rank, how.to_owned())),
+            ExitKind::CutShort => {
+                run.has_unfinished_task = true;
+                let was_needed = task.is_member && !task.recoverable;
+                if run
+                    .cut_short
+                    .as_ref()
+                    .is_none_or(|first| was_needed && !first.was_needed)
+                {
+                    run.cut_short = Some(CutShort { cause, was_needed });
+                }
+            }
+            ExitKind::Failed | ExitKind::Killed | ExitKind::Overran => {
+                self.fail_task(context, rank, cause);
+                return Ok(());
+            }
+        }
+        if !has_formed && (!task.recoverable || kind == ExitKind::CutShort) {
+            run.early_exit.get_or_insert((rank, how.to_owned()));
         }
         Ok(())
     }
 
-    fn blame_task(&self, context: Context<'_>, rank: u32, how: &str) -> Error {
-        let task = TaskId::new(DEFAULT_JOB, rank as usize);
-        let process = match context.membership.task(rank).latest() {
-            Some(process) => process.to_string(),
-            None => format!("host {}", Printable(self.host_of(rank).unwrap_or_default())),
+    /// `is_latest` says that the process is the latest that has asked to join as the task, if any has.
+    pub(super) fn blame_task(
+        &self,
+        context: Context<'_>,
+        rank: u32,
+        how: &str,
+        is_latest: bool,
+    ) -> Error {
+        let task = self.slots.layout().task(rank);
+        let message = match context.membership.task(rank).latest().filter(|_| is_latest) {
+            Some(process) => format!("{task} ({process}) {how}"),
+            None if self.policy.is_standalone => format!("{task} {how}"),
+            None => {
+                let host = Printable(self.host_of(rank).unwrap_or_default());
+                format!("{task} (host {host}) {how}")
+            }
         };
-        Error::new(Code::Aborted, format!("{task} ({process}) {how}")).into_root(Some(task), false)
+        Error::new(Code::Aborted, message).into_root(Some(task), false)
     }
 
     fn fail_task(&mut self, context: Context<'_>, rank: u32, cause: Error) {
         if !self.blame_dying_host(context, None) {
-            let rank = Some(rank);
+            // The membership would go on without a recoverable task.
+            let rank = Some(rank).filter(|_| !context.membership.task(rank).recoverable);
             self.decisions.push(Decision::Fail { cause, rank });
         }
     }
 
+    /// A host that has a replacement to start says so again when that has ended.
     pub(super) fn take_idle(&mut self, client: ClientId) {
-        if let Ok(host) = self.table.enlisted(client)
-            && let Some(part) = &mut host.part
+        let Some(part) = self.table.get(client).and_then(|host| host.part) else {
+            return;
+        };
+        if !self.has_live_replacement(part.host_rank)
+            && let Ok(Host {
+                part: Some(part), ..
+            }) = self.table.enlisted(client)
         {
             part.progress = part.progress.max(Progress::Idle);
-        }
-    }
-
-    /// A host has gone without being told to. `words` follow its name.
-    pub(super) fn lose_member(&mut self, context: Context<'_>, client: ClientId, words: &str) {
-        let Some(host) = self.table.get(client).filter(|host| host.has_tasks()) else {
-            return;
-        };
-        let (Some(part), Some(session)) = (host.part, context.sessions.get(client)) else {
-            return;
-        };
-        let cause = blame_host(&self.slots[part.host_rank], words);
-        // Its lease has run out by now, and this is the time that it has to kill its tasks in.
-        if context.now.saturating_sub(session.last_heard()) >= self.heartbeat_timeout {
-            self.fenced_until = context.now.saturating_add(self.heartbeat_timeout / 10);
-        }
-        if self.is_running() {
-            self.fail_with_loss(cause);
-        } else {
-            self.reconsider_cause(cause, session.last_heard());
         }
     }
 
@@ -275,16 +261,33 @@ impl Hosts {
     /// Gives the tasks the preempt grace to stop in. Their hosts keep the time.
     pub(super) fn start_grace(&mut self, context: Context<'_>) {
         let is_connected = *context.membership.phase() == Phase::Running;
-        let Some(run) = self.run_mut() else { return };
-        if run.notice.is_some() || run.stopping.is_some() {
+        if self.has_notice() || !self.is_running() {
             return;
         }
+        let (mut unjoined, mut departed) = (Vec::new(), Vec::new());
+        for rank in 0..self.slots.layout().size() {
+            let task = context.membership.task(rank);
+            let is_starting = self
+                .processes
+                .get(rank)
+                .is_some_and(|it| it.life == Life::Starting);
+            if task.is_held() || task.candidate.is_some() {
+                continue;
+            } else if task.phase == TaskPhase::Vacant || is_starting {
+                unjoined.push(rank);
+            } else {
+                departed.push(rank);
+            }
+        }
+        let Some(run) = self.run_mut() else { return };
+        run.unjoined = unjoined.into_iter().collect();
+        run.departed = departed.into_iter().collect();
         run.notice = Some(match is_connected {
             true => Notice::Given,
             false => Notice::BySignal,
         });
         self.ask_for_checkpoint();
-        self.order_members_to_run();
+        self.order_members_to_run(context);
     }
 
     fn ask_for_checkpoint(&mut self) {
@@ -299,20 +302,44 @@ impl Hosts {
         if !self.is_running() {
             return self.review_stopping(context);
         }
+        self.review_processes(context);
+        if !self.decisions.is_empty() {
+            return;
+        }
+        self.fill_vacancies(context);
         if !self.table.iter().any(|(_, host)| host.has_tasks()) {
-            return self.conclude(context);
+            return self.review_idle(context);
         }
         let Some(run) = self.run() else { return };
         // A job may have no agents at all. But once one waits to join, it needs every task.
         if let Some((rank, how)) = run.early_exit.clone()
-            && context.membership.generation() < self.generation
-            && context.membership.forming_since().is_some()
+            && !self.has_formed(context)
+            && context.membership.has_candidates()
         {
-            let cause = self.blame_task(context, rank, &format!("{how} before joining"));
+            if let Some(cut_short) = run.cut_short.clone() {
+                return self.fail_of_sigterm(cut_short.cause);
+            }
+            let cause = self.blame_task(context, rank, &format!("{how} before joining"), true);
             return self.fail_task(context, rank, cause);
         }
         if *context.membership.phase() == Phase::Running && run.notice.is_none() {
             self.review_size(context.now);
+        }
+    }
+
+    /// No host has a process.
+    fn review_idle(&mut self, context: Context<'_>) {
+        let is_due = self
+            .processes
+            .iter()
+            .any(|(_, it)| matches!(it.life, Life::Due { .. }));
+        // The last order about its tasks tells a host whether they ever joined.
+        let is_behind = |host: &Host| matches!(host.next_order, Some(Order::RunTasks { .. }));
+        if !is_due
+            && !self.table.iter().any(|(_, host)| is_behind(host))
+            && !self.fail_for_loss(context)
+        {
+            self.conclude(context);
         }
     }
 
@@ -322,7 +349,7 @@ impl Hosts {
         if run.has_drained_host {
             return self.ask_for_checkpoint();
         }
-        let room = self.policy.max_hosts.saturating_sub(self.slots.len());
+        let room = self.policy.max_hosts.saturating_sub(self.slots.all().len());
         let is_waiting = |host: &Host| {
             host.part.is_none() && host.is_candidate() && host.fitness != Fitness::Unknown
         };
@@ -330,7 +357,7 @@ impl Hosts {
         if run.checkpoint.is_some() || newcomers == 0 {
             return;
         }
-        let due = self.settled_at(self.slots.len() + newcomers);
+        let due = self.settled_at(self.slots.all().len() + newcomers);
         if now < due {
             return self.review_at(due);
         }

@@ -1,65 +1,99 @@
-//! Saving the hosts, all in one record. The policy is not saved, so a later coordinator may have another.
+//! Saving the hosts. The policy is not saved, so a later coordinator may have another.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::Hosts;
-use super::jobs::Jobs;
-use super::placement::Slot;
-use super::stage::Stage;
-use super::table::SavedTable;
+use super::format1;
+use super::placement::Slots;
+use super::saved::{Saved, SavedJob};
 use crate::error::Result;
-use crate::protocol::hosts::Failure;
-use crate::protocol::record;
-use crate::state::call::Time;
-use crate::state::records::{Kind, Records, Writes};
+use crate::protocol::Wire;
+use crate::state::records::{Kind, Marks, Records, Writes};
 
-struct SavedHosts {
-    table: SavedTable,
-    stage: Stage,
-    generation: u64,
-    slots: Vec<Slot>,
-    roll_call: u64,
-    restarts: u64,
-    failure: Option<Failure>,
-    latest_arrival: Option<Time>,
-    fenced_until: Time,
-    jobs: Jobs,
-    is_checkpointed: bool,
+/// The records of one kind, by their keys.
+fn by_key<K: Wire + Ord, F: Wire>(records: &mut Records, kind: Kind) -> Result<BTreeMap<K, F>> {
+    let records = records.take(kind)?.into_iter();
+    Ok(records.map(|(key, fields, _)| (key, fields)).collect())
 }
-record!(SavedHosts: table, stage, generation, slots, roll_call, restarts, failure, latest_arrival, fenced_until,
-    jobs, is_checkpointed);
 
 impl Hosts {
-    pub fn save(&self, writes: &mut Writes) {
-        let saved = SavedHosts {
-            table: self.table.to_saved(),
-            stage: self.stage.clone(),
-            generation: self.generation,
-            slots: self.slots.clone(),
-            roll_call: self.roll_call,
-            restarts: self.restarts,
-            failure: self.failure.clone(),
-            latest_arrival: self.latest_arrival,
-            fenced_until: self.fenced_until,
-            jobs: self.jobs.clone(),
-            is_checkpointed: self.is_checkpointed,
-        };
-        writes.set(Kind::Hosts, &(), Some(saved));
+    pub fn start_saving(&mut self, marks: &Arc<Marks>) {
+        self.table.start_saving(marks);
+        self.processes.start_saving(marks);
+    }
+
+    pub fn mark_all(&mut self) {
+        (self.unsaved.job, self.unsaved.slots) = (true, true);
+        self.table.mark_all();
+        self.processes.mark_all();
+    }
+
+    pub fn save(&mut self, writes: &mut Writes) {
+        let unsaved = std::mem::take(&mut self.unsaved);
+        if unsaved.migration {
+            writes.set(Kind::AllHosts, &(), None::<()>);
+        }
+        if unsaved.job {
+            let job = SavedJob {
+                stage: self.stage.clone(),
+                generation: self.generation,
+                roll_call: self.roll_call,
+                restarts: self.restarts,
+                restarted_after: self.restarted_after.clone(),
+                failure: self.failure.clone(),
+                arrivals: self.table.arrivals,
+                latest_arrival: self.latest_arrival,
+                fenced_until: self.fenced_until,
+                jobs: self.jobs.clone(),
+                is_checkpointed: self.is_checkpointed,
+            };
+            writes.set(Kind::HostedJob, &(), Some(job));
+        }
+        if unsaved.slots {
+            writes.set(Kind::HostSlots, &(), Some(self.slots.all().to_vec()));
+        }
+        self.table.save(writes);
+        self.processes.save(writes);
     }
 
     pub fn restore(&mut self, records: &mut Records) -> Result<()> {
-        let saved: SavedHosts = records.take_only(Kind::Hosts)?;
-        self.table.restore(saved.table);
-        self.stage = saved.stage;
-        self.generation = saved.generation;
-        self.slots = saved.slots;
-        self.roll_call = saved.roll_call;
-        self.restarts = saved.restarts;
-        self.failure = saved.failure;
-        self.latest_arrival = saved.latest_arrival;
-        self.fenced_until = saved.fenced_until;
-        self.jobs = saved.jobs;
-        self.is_checkpointed = saved.is_checkpointed;
+        let migrated = format1::take(records)?;
+        let is_migrated = migrated.is_some();
+        let Saved {
+            job,
+            hosts,
+            names,
+            slots,
+        } = match migrated {
+            Some(saved) => saved,
+            None => Saved {
+                job: records.take_only(Kind::HostedJob)?,
+                hosts: by_key(records, Kind::Host)?,
+                names: by_key(records, Kind::HostName)?,
+                slots: records.take_only(Kind::HostSlots)?,
+            },
+        };
+        self.table.restore(hosts, names);
+        self.table.arrivals = job.arrivals;
+        self.slots = Slots::new(slots)?;
+        self.processes.restore(by_key(records, Kind::TaskProcess)?);
+        self.stage = job.stage;
+        self.generation = job.generation;
+        self.roll_call = job.roll_call;
+        self.restarts = job.restarts;
+        self.restarted_after = job.restarted_after;
+        self.failure = job.failure;
+        self.latest_arrival = job.latest_arrival;
+        self.fenced_until = job.fenced_until;
+        self.jobs = job.jobs;
+        self.is_checkpointed = job.is_checkpointed;
         self.is_held = self.table.iter().any(|(_, host)| host.holds_coordinator);
         self.needs_review = true;
+        if is_migrated {
+            self.mark_all();
+            self.unsaved.migration = true;
+        }
         Ok(())
     }
 }

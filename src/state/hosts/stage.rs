@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use super::checkpoint::Checkpoint;
+use crate::cluster::ranks::RankSet;
 use crate::error::Error;
 use crate::protocol::hosts::{Notice, Order};
 use crate::protocol::{choice, record};
@@ -42,6 +43,7 @@ record!(Gathering: since, short_since, note, backs_off_until);
 
 #[derive(Clone)]
 pub struct Run {
+    pub started_at: Time,
     pub first_ip: IpAddr,
     pub first_port: u16,
     /// Set once the tasks have been asked to stop, so that the job can change its hosts.
@@ -50,12 +52,15 @@ pub struct Run {
     pub has_drained_host: bool,
     /// Set once they have only the grace to stop in, because a host got a signal.
     pub notice: Option<Notice>,
+    /// The tasks that get SIGTERM in place of that notice: at once, or after a moment if their agent has ended.
+    pub unjoined: RankSet,
+    pub departed: RankSet,
     /// That host holds the coordinator, so the job ends with this generation.
     pub is_preempted: bool,
     /// A task has exited in a way that says that its work is not done.
     pub has_unfinished_task: bool,
     /// The first task that died of the SIGTERM which stood in for a notice.
-    pub cut_short: Option<Error>,
+    pub cut_short: Option<CutShort>,
     /// The first task that exited well although its generation had not formed.
     pub early_exit: Option<(u32, String)>,
     /// The failure that has been decided is a host's loss.
@@ -63,17 +68,28 @@ pub struct Run {
     /// Set once the generation has failed.
     pub stopping: Option<Stopping>,
 }
-record!(Run: first_ip, first_port, checkpoint, has_drained_host, notice, is_preempted, has_unfinished_task,
-    cut_short, early_exit, has_lost_host, stopping);
+record!(Run: started_at, first_ip, first_port, checkpoint, has_drained_host, notice, unjoined, departed,
+    is_preempted, has_unfinished_task, cut_short, early_exit, has_lost_host, stopping);
+
+#[derive(Clone)]
+pub struct CutShort {
+    pub cause: Error,
+    /// Other tasks depended on it, so it is the root cause if they fail.
+    pub was_needed: bool,
+}
+record!(CutShort: cause, was_needed);
 
 impl Run {
-    pub fn new(first_ip: IpAddr, first_port: u16) -> Run {
+    pub fn new(started_at: Time, first_ip: IpAddr, first_port: u16) -> Run {
         Run {
+            started_at,
             first_ip,
             first_port,
             checkpoint: None,
             has_drained_host: false,
             notice: None,
+            unjoined: RankSet::default(),
+            departed: RankSet::default(),
             is_preempted: false,
             has_unfinished_task: false,
             cut_short: None,
@@ -81,6 +97,12 @@ impl Run {
             has_lost_host: false,
             stopping: None,
         }
+    }
+
+    /// Whether the generation has failed only because SIGTERM ended a task.
+    pub fn has_failed_of_sigterm(&self) -> bool {
+        let causes = self.cut_short.as_ref().zip(self.stopping.as_ref());
+        causes.is_some_and(|(cut_short, stopping)| cut_short.cause == stopping.cause)
     }
 }
 

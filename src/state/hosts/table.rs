@@ -4,11 +4,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use crate::cluster::layout::Layout;
 use crate::cluster::ranks::MAX_TASKS;
+use crate::cluster::task::DEFAULT_JOB;
 use crate::error::{Result, error};
 use crate::protocol::hosts::{Offer, Order};
 use crate::protocol::{choice, record};
 use crate::state::call::{CallId, ClientId};
+use crate::state::records::{Dirty, Kind, Marks, Urgency, Writes};
 use crate::text::quoted;
 
 const NAME_BYTES: usize = 255;
@@ -52,7 +55,10 @@ pub struct Part {
 #[derive(Clone)]
 pub struct Host {
     pub name: Arc<str>,
-    pub tasks: u32,
+    /// How many tasks it has of each job, in name order.
+    pub jobs: Vec<(String, usize)>,
+    /// It has offered jobs, and not only a number, so it gets an order for each task.
+    pub takes_task_orders: bool,
     pub ip: IpAddr,
     pub holds_coordinator: bool,
     /// Its launcher's rank for it, and its place among all arrivals.
@@ -68,6 +74,14 @@ pub struct Host {
 }
 
 impl Host {
+    fn tasks(&self) -> usize {
+        self.jobs.iter().map(|(_, tasks)| tasks).sum()
+    }
+
+    pub fn has_job(&self, name: &str) -> bool {
+        self.jobs.iter().any(|(job, _)| job == name)
+    }
+
     pub fn has_tasks(&self) -> bool {
         self.part
             .is_some_and(|part| part.progress == Progress::Running)
@@ -92,6 +106,8 @@ pub struct Record {
     pub failures: u32,
     /// How its last process was lost, if it was.
     pub loss: Option<String>,
+    /// Orders the names that have gone, of which the earliest are forgotten first.
+    pub departure: u64,
 }
 
 choice!(Fitness, "fitness": 0 => Unknown, 1 => Ready { port }, 2 => Unfit(reason));
@@ -99,18 +115,9 @@ choice!(Leaving, "reason to leave": 0 => Drained, 1 => Preempted);
 choice!(Progress, "progress": 0 => Running, 1 => Idle, 2 => Stopped);
 record!(Part: host_rank, progress);
 // A call that waited for an order is restored from its slot.
-record!(Host: name, tasks, ip, holds_coordinator, seniority, fitness, leaving, part, is_dismissed, next_order;
-    left out: waiting_call);
-record!(Record: client, failures, loss);
-
-/// The table as a state directory keeps it.
-pub struct SavedTable {
-    hosts: BTreeMap<ClientId, Host>,
-    records: Vec<(Arc<str>, Record)>,
-    gone: Vec<Arc<str>>,
-    arrivals: u64,
-}
-record!(SavedTable: hosts, records, gone, arrivals);
+record!(Host: name, jobs, takes_task_orders, ip, holds_coordinator, seniority, fitness, leaving, part, is_dismissed,
+    next_order; left out: waiting_call);
+record!(Record: client, failures, loss, departure);
 
 pub struct HostTable {
     hosts: BTreeMap<ClientId, Host>,
@@ -119,7 +126,9 @@ pub struct HostTable {
     gone: VecDeque<Arc<str>>,
     most_gone: usize,
     tasks: usize,
-    arrivals: u64,
+    pub arrivals: u64,
+    unsaved_hosts: Dirty<ClientId>,
+    unsaved_records: Dirty<Arc<str>>,
 }
 
 impl HostTable {
@@ -131,26 +140,51 @@ impl HostTable {
             most_gone: max_hosts.saturating_add(64),
             tasks: 0,
             arrivals: 0,
+            unsaved_hosts: Dirty::default(),
+            unsaved_records: Dirty::default(),
         }
     }
 
-    pub fn to_saved(&self) -> SavedTable {
-        SavedTable {
-            hosts: self.hosts.clone(),
-            records: self.records.clone().into_iter().collect(),
-            gone: self.gone.clone().into(),
-            arrivals: self.arrivals,
+    pub fn start_saving(&mut self, marks: &Arc<Marks>) {
+        self.unsaved_hosts.start(marks);
+        self.unsaved_records.start(marks);
+    }
+
+    pub fn mark_all(&mut self) {
+        self.unsaved_hosts.mark_all(self.hosts.keys().copied());
+        self.unsaved_records.mark_all(self.records.keys().cloned());
+    }
+
+    pub fn save(&mut self, writes: &mut Writes) {
+        for client in self.unsaved_hosts.take() {
+            writes.set(Kind::Host, &client, self.hosts.get(&client).cloned());
+        }
+        for name in self.unsaved_records.take() {
+            writes.set(Kind::HostName, &name, self.records.get(&name).cloned());
         }
     }
 
-    pub fn restore(&mut self, saved: SavedTable) {
-        self.hosts = saved.hosts;
-        self.records = saved.records.into_iter().collect();
-        self.gone = saved.gone.into();
-        self.arrivals = saved.arrivals;
-        for host in self.hosts.values() {
-            self.tasks += host.tasks as usize;
-        }
+    pub fn restore(
+        &mut self,
+        hosts: BTreeMap<ClientId, Host>,
+        records: BTreeMap<Arc<str>, Record>,
+    ) {
+        let mut gone = Vec::from_iter(records.iter().filter(|(_, it)| it.client.is_none()));
+        gone.sort_by_key(|(_, record)| record.departure);
+        self.gone = gone.into_iter().map(|(name, _)| name.clone()).collect();
+        self.tasks = hosts.values().map(Host::tasks).sum();
+        (self.hosts, self.records) = (hosts, records);
+    }
+
+    /// Whatever changes a host comes with a reply or a decision, which bring the commit about.
+    fn mark(&mut self, client: ClientId, name: &Arc<str>) {
+        self.unsaved_hosts.mark_as(Urgency::WithOthers, || client);
+        self.mark_name(name);
+    }
+
+    fn mark_name(&mut self, name: &Arc<str>) {
+        self.unsaved_records
+            .mark_as(Urgency::WithOthers, || name.clone());
     }
 
     pub fn is_empty(&self) -> bool {
@@ -172,8 +206,14 @@ impl HostTable {
     }
 
     pub fn enlisted(&mut self, client: ClientId) -> Result<&mut Host> {
-        let host = self.hosts.get_mut(&client);
-        host.ok_or_else(|| error!(FailedPrecondition, "the caller has not enlisted as a host"))
+        let Some(host) = self.hosts.get_mut(&client) else {
+            return Err(error!(
+                FailedPrecondition,
+                "the caller has not enlisted as a host"
+            ));
+        };
+        self.unsaved_hosts.mark_as(Urgency::WithOthers, || client);
+        Ok(host)
     }
 
     /// The host of this name. Host names have no case, so one that differs only in that will do.
@@ -204,9 +244,10 @@ impl HostTable {
         self.records.get(name).map_or(0, |record| record.failures)
     }
 
-    pub fn count_failure(&mut self, name: &str) {
+    pub fn count_failure(&mut self, name: &Arc<str>) {
         if let Some(record) = self.records.get_mut(name) {
             record.failures = record.failures.saturating_add(1);
+            self.mark_name(name);
         }
     }
 
@@ -227,6 +268,17 @@ impl HostTable {
                 "the host {name} takes the job past the limit of {MAX_TASKS} tasks"
             ));
         }
+        let takes_task_orders = !offer.jobs.is_empty();
+        let jobs = match takes_task_orders {
+            true => Layout::new(offer.jobs)?.counts(),
+            false => vec![(DEFAULT_JOB.to_owned(), offer.tasks)],
+        };
+        if jobs.iter().map(|(_, tasks)| tasks).sum::<usize>() != offer.tasks {
+            return Err(error!(
+                InvalidArgument,
+                "the jobs of the host {name} do not add up to its tasks"
+            ));
+        }
         let own_name: Arc<str> = offer.name.into();
         let record = self.records.entry(own_name.clone()).or_default();
         if record.client.is_some() {
@@ -238,11 +290,13 @@ impl HostTable {
         record.client = Some(client);
         record.loss = None;
         self.gone.retain(|gone| *gone != own_name);
+        self.mark(client, &own_name);
         self.tasks += offer.tasks;
         self.arrivals += 1;
         let host = Host {
             name: own_name,
-            tasks: offer.tasks as u32,
+            jobs,
+            takes_task_orders,
             ip,
             holds_coordinator: offer.holds_coordinator,
             seniority: (offer.order.unwrap_or(usize::MAX), self.arrivals),
@@ -262,22 +316,27 @@ impl HostTable {
         let Some(host) = self.hosts.remove(&client) else {
             return;
         };
-        self.tasks -= host.tasks as usize;
+        self.mark(client, &host.name);
+        self.tasks -= host.tasks();
+        let latest = self.gone.back().and_then(|name| self.records.get(name));
+        let departure = latest.map_or(0, |record| record.departure + 1);
         if let Some(record) = self.records.get_mut(&host.name) {
-            record.client = None;
-            record.loss = loss;
+            (record.client, record.loss, record.departure) = (None, loss, departure);
         }
         self.gone.push_back(host.name);
         if self.gone.len() > self.most_gone
             && let Some(earliest) = self.gone.pop_front()
         {
             self.records.remove(&earliest);
+            self.mark_name(&earliest);
         }
     }
 
     pub fn forget_the_past(&mut self) {
         self.gone.clear();
-        self.records.retain(|_, record| {
+        self.records.retain(|name, record| {
+            self.unsaved_records
+                .mark_as(Urgency::WithOthers, || name.clone());
             record.failures = 0;
             record.client.is_some()
         });

@@ -194,6 +194,17 @@ impl Membership {
         }
     }
 
+    /// The hosts say that a recoverable task's process has ended, whether or not it had joined.
+    pub fn lose(&mut self, context: Context<'_>, rank: u32, cause: Error) {
+        if self.phase == Phase::Forming {
+            let recoverable = true;
+            self.changes
+                .push(Change::ExitedUnformed { cause, recoverable });
+        } else {
+            self.fail_task(context, rank, cause);
+        }
+    }
+
     /// An operator fails a task that is running, as if it had died.
     pub fn evict(&mut self, context: Context<'_>, rank: u32, reason: &str) -> Result<()> {
         let obstacle = match (&self.phase, &self.tasks[rank].phase) {

@@ -15,6 +15,11 @@ impl Membership {
         })
     }
 
+    /// Whether any process waits to join.
+    pub fn has_candidates(&self) -> bool {
+        self.tasks.counts().candidates > 0
+    }
+
     /// Since when candidates have waited for the next generation, if any do.
     pub fn forming_since(&self) -> Option<Time> {
         if self.phase == Phase::Running {

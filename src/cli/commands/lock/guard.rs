@@ -3,7 +3,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{self, ExitStatus};
+use std::process::ExitStatus;
 use std::time::Duration;
 use std::{io, thread};
 
@@ -11,10 +11,10 @@ use clap::Args;
 use crossbeam_channel::{Receiver, bounded, select_biased};
 use rustix::process::{Signal, WaitOptions, setsid, wait};
 
-use super::messages::{self, Message};
-use super::{LOOK_INTERVAL, LOST, helper};
+use super::{LOOK_INTERVAL, LOST, stdin};
 use crate::cli::exit::{Failure, Outcome};
 use crate::clock::since_boot as now;
+use crate::launcher::guard::{Message, tied_child};
 use crate::output::console;
 use crate::sys::descendants;
 use crate::sys::signals;
@@ -54,16 +54,14 @@ impl Guard {
     pub fn run(self, own_command: &[OsString]) -> Outcome {
         signals::block_all()?;
         descendants::adopt_orphans()?;
-        let stdin = messages::receive_stdin()?;
+        let stdin = stdin::receive()?;
         let mut term = Term::default();
-        if let Message::RunUntil(end) = Message::receive() {
+        if let Message::RunUntil { end, .. } = Message::receive(&mut io::stdin().lock()) {
             term.extend(end);
         }
         let mut status = None;
         if !term.time_left().is_zero() {
-            let command = helper(own_command, "internal-child")?
-                .args([&process::id().to_string(), "--"])
-                .args(&self.command)
+            let command = tied_child(own_command, &self.command)?
                 .stdin(stdin)
                 .spawn()?;
             // What stops or kills the whole job must not reach this process.
@@ -90,14 +88,19 @@ impl Guard {
 /// Returns the command's status, unless its time ran out first.
 fn watch(command: u32, term: &mut Term) -> io::Result<Option<ExitStatus>> {
     let (sender, messages) = bounded(16);
-    thread::Builder::new().spawn(move || while sender.send(Message::receive()).is_ok() {})?;
+    thread::Builder::new().spawn(move || {
+        while sender
+            .send(Message::receive(&mut io::stdin().lock()))
+            .is_ok()
+        {}
+    })?;
     let exit = await_exit(command)?;
     loop {
         select_biased! {
             recv(messages) -> message => match message {
-                Ok(Message::RunUntil(end)) => term.extend(end),
+                Ok(Message::RunUntil { end, .. }) => term.extend(end),
                 Ok(Message::Signal(signal)) => descendants::signal(command, signal),
-                Ok(Message::End) | Err(_) => return Ok(None),
+                _ => return Ok(None),
             },
             recv(exit) -> status => return Ok(status.ok().filter(|_| !term.time_left().is_zero())),
             // A sleep does not count a suspend of the host, so it is kept short.

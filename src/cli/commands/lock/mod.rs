@@ -5,25 +5,24 @@
 
 pub mod guard;
 mod holders;
-mod messages;
+mod stdin;
 
 use std::ffi::{OsStr, OsString};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use clap::Args;
 use rustix::process::Signal;
 
-use self::messages::Message;
-use crate::cli::commands::run::process::can_be_found;
 use crate::cli::discovery::client::Client;
 use crate::cli::exit::{Failure, Outcome};
 use crate::cli::options::settings::duration;
 use crate::cli::waiting::with_late_progress;
 use crate::clock::since_boot as now;
+use crate::launcher::can_be_found;
+use crate::launcher::guard::{Message, helper};
 use crate::output::console;
 use crate::sys::descendants;
 use crate::sys::signals::Signals;
@@ -106,7 +105,7 @@ impl Lock {
         let signals = Signals::overhear(&PASSED_ON)?;
         descendants::adopt_orphans()?;
         let (mut socket, guards_end) = UnixStream::pair()?;
-        messages::send_stdin(&socket)?;
+        stdin::send(&socket)?;
         let mut guard_process = helper(own_command, "internal-lock-guard")?
             .arg("--")
             .args(&self.command)
@@ -122,7 +121,8 @@ impl Lock {
             let mut pause = LOOK_INTERVAL;
             match guard.check() {
                 Ok(time_left) => {
-                    Message::RunUntil(began.saturating_add(time_left)).send(&mut socket);
+                    let (end, longest_pause) = (began.saturating_add(time_left), Duration::ZERO);
+                    Message::RunUntil { end, longest_pause }.send(&mut socket);
                     pause = pause.min(time_left / 8);
                 }
                 Err(_) => Message::End.send(&mut socket),
@@ -158,16 +158,4 @@ fn check_program(program: &OsStr) -> Outcome {
         "cannot run {}: {fault}",
         program.display()
     )))
-}
-
-/// A further copy of this command.
-fn helper(own_command: &[OsString], subcommand: &str) -> Outcome<Command> {
-    let Some((program, arguments)) = own_command.split_first() else {
-        return Err(Failure::Failed(
-            "`lock` was not told how to start its helpers".into(),
-        ));
-    };
-    let mut command = Command::new(program);
-    command.args(arguments).arg(subcommand);
-    Ok(command)
 }

@@ -1,52 +1,30 @@
-//! `coordinator run`: starting a job's tasks on this host, alone or as one of several.
+//! `coordinator run`: its flags, and what they make of the launcher.
 
-mod account;
-mod across_hosts;
-mod backoff;
-mod capacity;
-mod clock;
-mod forward;
-mod host;
-mod logs;
-mod one_host;
-mod place;
-pub mod process;
-mod summary;
-mod supervisor;
-mod tail;
-pub mod task_guard;
-mod torch;
-mod traceback;
-mod worker;
+mod advertisement;
+mod site;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use clap::Args;
-use rustix::process::Signal;
 
-use self::logs::LogDir;
-use self::process::{Launcher, Variables};
-use self::task_guard::OrphanGuard;
-use crate::Coordinator;
-use crate::cli::discovery::runs::{Entry, Listing, local_address};
+use self::advertisement::Advertisement;
+use self::site::Site;
 use crate::cli::exit::{Failure, Outcome};
 use crate::cli::options::history::HistorySettings;
 use crate::cli::options::job::JobSettings;
-use crate::cli::options::settings::{Settings, raise_descriptor_limit};
+use crate::cli::options::settings::{DEFAULT_ADDRESS, Settings, own_name};
+use crate::hosts::{Offer, Policy};
+use crate::launcher::{self, Enlister, Holder, Role, Setup, Spawner, Standby, Variables};
 use crate::output::address_file::AddressFile;
-use crate::output::console;
-use crate::sys::signals::{self, Signals};
+use crate::sys::descriptors;
+use crate::text::{Printable, read_line_file, show_duration};
+use crate::{Code, Store};
 
-const CAUGHT: [Signal; 7] = [
-    Signal::CHILD,
-    Signal::HUP,
-    Signal::INT,
-    Signal::QUIT,
-    Signal::TERM,
-    Signal::USR1,
-    Signal::USR2,
-];
+/// How long the coordinator that has a state directory may take to load it.
+const LONGEST_LOAD: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
 #[command(after_help = "SIGTERM is passed on as a preemption notice. Ctrl-C stops everything.")]
@@ -57,9 +35,6 @@ pub struct Run {
     /// Also keep each task's output in DIR/generation-G/JOB-INDEX.log
     #[arg(long, value_name = "DIR")]
     log_dir: Option<PathBuf>,
-    /// Accepted as `serve` does; `run` always exits when its tasks have
-    #[arg(long, hide = true)]
-    exit_when_done: bool,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     program: Vec<OsString>,
@@ -77,100 +52,166 @@ pub struct Run {
     settings: Settings,
 }
 
-/// What tells others where this run's coordinator is, until it is dropped.
-struct Notices {
-    listing: Option<Listing>,
-    _address_file: Option<AddressFile>,
-}
-
-impl Notices {
-    fn listed_at(&self) -> Option<&Path> {
-        self.listing.as_ref().map(|listing| listing.path.as_path())
-    }
-}
-
 impl Run {
     pub fn run(self, own_command: &[OsString]) -> Outcome {
-        if !process::can_be_found(&self.program[0]) {
-            let program = self.program[0].display().to_string();
-            let mut advice = String::new();
-            if program.ends_with(".py") {
-                advice = format!("; to run a script, write `python {program}`");
-            }
-            return Err(Failure::Usage(format!(
-                "cannot run {program}: no such executable file{advice}"
-            )));
-        }
-        raise_descriptor_limit();
-        if self.job.nodes.is_some() || self.join.is_some() {
-            self.run_across_hosts(own_command)
+        self.check_program()?;
+        descriptors::raise_limit();
+        let mut policy = self.job.policy()?;
+        policy.torch = self.torch;
+        policy.is_standalone = self.job.nodes.is_none() && self.join.is_none();
+        let mut offer = Offer::of_jobs(own_name(), self.settings.jobs()?);
+        let mut site = self.site(&policy)?;
+        // This is measured first, because a coordinator starts its tasks' threads ahead of need.
+        let tight_limits = launcher::limits::check(offer.tasks)?;
+        let signals = launcher::take_over_process()?;
+
+        let role = self.role(&policy, &mut site)?;
+        let mut advertisement = Advertisement::default();
+        offer.order = site.meeting_point.as_ref().map(|point| point.rank);
+        if let Role::Holder(holder) = &role {
+            advertisement = self.advertise(&holder.coordinator, &site)?;
+            offer.holds_coordinator = true;
+            offer.order.get_or_insert(0);
         } else {
-            self.run_on_one_host(own_command)
+            let place = site
+                .address
+                .as_deref()
+                .unwrap_or("the address that the launcher gives");
+            let (place, timeout) = (Printable(place), show_duration(policy.connect_timeout));
+            log::info!("looking for the coordinator at {place}, for up to {timeout}");
+        }
+        let variables = self.variables_of_tasks(&site, &offer);
+        let (log_dir, leftovers) = (self.log_dir.as_deref(), advertisement.files());
+        let setup = Setup {
+            role,
+            is_standalone: policy.is_standalone,
+            spawner: Spawner::new(own_command, &self.program, variables, log_dir, &leftovers)?,
+            signals: signals.into_channel()?,
+            tight_limits,
+            check: self.check.clone(),
+            torch: self.torch,
+            torch_run_id: site.torch_run_id(&policy),
+            has_certificates: self.settings.tls.has_certificates(),
+            preempt_status: policy.preempt_status,
+            enlister: self.enlister(site, offer, &policy),
+        };
+        let status = launcher::supervise(setup, |policy| {
+            for flag in self.job.overruled_by(policy) {
+                log::warn!("{flag} is ignored here, as the coordinator's counts");
+            }
+        })?;
+        match status {
+            0 => Ok(()),
+            _ => Err(Failure::Said(status)),
         }
     }
 
-    /// Lets this user's client commands find the job, which runs all the same if they cannot.
-    fn announce(&self, coordinator: &Coordinator, token_file: Option<&Path>) -> Outcome<Notices> {
-        let program = self.program.join(" ".as_ref()).display().to_string();
-        let tls = self.settings.tls.with_variables();
-        let listing = Listing::add(&Entry::new(coordinator.address(), program, token_file, tls));
-        let listing = listing.inspect_err(|cause| {
-            log::warn!("commands will not find this run by themselves: {cause}");
-        });
-        // It comes after the listing, so that whoever reads the address can find the token.
-        let address_file = self.settings.write_address_file(coordinator)?;
+    fn check_program(&self) -> Outcome {
+        if launcher::can_be_found(&self.program[0]) {
+            return Ok(());
+        }
+        let program = self.program[0].display().to_string();
+        let mut fault = format!("cannot run {program}: no such executable file");
+        if program.ends_with(".py") {
+            fault += &format!("; to run a script, write `python {program}`");
+        }
+        Err(Failure::Usage(fault))
+    }
 
-        let address = local_address(coordinator.address());
-        let mut command = format!("coordinator status --address {address}");
-        if let Some(path) = token_file.map(Path::display) {
-            command += &format!(" --token-file {path}");
-            if coordinator.http_address().is_some() {
-                log::info!("for the page's password: coordinator token --viewer-key {path}");
+    /// Starts the coordinator, if this host is to hold it.
+    fn role(&self, policy: &Policy, site: &mut Site) -> Outcome<Role> {
+        let settings = &self.settings;
+        let start = settings.for_hosts(site.token.as_deref(), policy.clone(), &site.run_id)?;
+        let address_path = settings.state_dir.as_deref().map(Standby::address_path);
+        if let Some(bind) = &site.bind {
+            let history = self.history.open()?;
+            match (start(bind, false), &address_path) {
+                // Another host was quicker, or has taken over from an earlier process of this one.
+                (Err(taken), Some(path)) if taken.code() == Code::AlreadyExists => {
+                    site.address = Some(await_address(path)?);
+                }
+                (started, _) => {
+                    let coordinator = started?;
+                    let file =
+                        address_path.map(|path| AddressFile::write(&path, coordinator.address()));
+                    let files = Vec::from_iter(file.transpose()?);
+                    return Ok(Role::Holder(Holder::new(coordinator, history, files)));
+                }
             }
         }
-        log::info!("to look in: {command}{}", self.settings.tls.as_arguments());
-        Ok(Notices {
-            listing: listing.ok(),
-            _address_file: address_file,
-        })
+        let Some(address_path) = address_path else {
+            return Ok(Role::Member);
+        };
+        let given = settings.bind.clone();
+        let ip = if settings.may_leave_loopback() {
+            "[::]"
+        } else {
+            DEFAULT_ADDRESS
+        };
+        // Any free port will do, since the others read the address from the directory.
+        let take_over = move |port| match given {
+            Some(bind) => start(&bind, true),
+            None => {
+                start(&format!("{ip}:{port}"), true).or_else(|_| start(&format!("{ip}:0"), true))
+            }
+        };
+        let mut paths = vec![address_path];
+        paths.extend(settings.address_file.clone());
+        Ok(Role::Standby(Standby::new(
+            Box::new(take_over),
+            self.history.open()?,
+            paths,
+        )))
     }
 
-    /// `variables` are for every task, and `leftovers` are removed even if this process is killed.
-    fn launcher(
-        &self,
-        own_command: &[OsString],
-        variables: Variables,
-        leftovers: &[&Path],
-    ) -> Outcome<Launcher> {
-        let log_dir = self.log_dir.as_deref().map(LogDir::create).transpose()?;
-        let guard = OrphanGuard::start(own_command, leftovers)?;
-        Ok(Launcher::new(
-            self.program.clone(),
-            variables,
-            log_dir,
-            guard,
-        )?)
+    fn enlister(&self, site: Site, offer: Offer, policy: &Policy) -> Enlister {
+        let address_path = self
+            .settings
+            .state_dir
+            .as_deref()
+            .map(Standby::address_path);
+        let tls = self.settings.tls.clone();
+        let builder = move || {
+            let mut builder = match (&site.address, &site.meeting_point) {
+                (None, Some(point)) => point.store_builder(),
+                (address, _) => Store::builder(address.as_deref().unwrap_or(DEFAULT_ADDRESS)),
+            };
+            if let Some(path) = &address_path {
+                builder = builder.address_file(path);
+            }
+            let builder = tls.for_client(builder.with_env()?.run_id(&site.run_id));
+            Ok(match &site.token {
+                Some(token) => builder.token(token),
+                None => builder,
+            })
+        };
+        Enlister::new(Box::new(builder), offer, policy.connect_timeout)
+    }
+
+    /// What lets a task into this run's coordinator.
+    fn variables_of_tasks(&self, site: &Site, offer: &Offer) -> Variables {
+        let mut variables = vec![
+            ("COORDINATOR_EMBED", "0".to_owned()),
+            ("COORDINATOR_RUN_ID", site.run_id.clone()),
+            ("COORDINATOR_HOST", offer.name.clone()),
+        ];
+        if let Some(token) = &site.token {
+            variables.push(("COORDINATOR_TOKEN", token.clone()));
+            // An inherited file would contradict it.
+            variables.push(("COORDINATOR_TOKEN_FILE", String::new()));
+        }
+        variables.extend(self.settings.tls.variables_of_tasks());
+        variables
     }
 }
 
-/// Call it before any thread starts.
-fn take_over_process() -> Outcome<Signals> {
-    let signals = Signals::catch(&CAUGHT)?;
-    signals::block_stops()?;
-    console::write_in_background();
-    Ok(signals)
-}
-
-/// What lets a task into this run's coordinator.
-fn access_variables(token: Option<String>, run_id: Option<&str>) -> Variables {
-    let mut variables = vec![("COORDINATOR_EMBED", "0".to_owned())];
-    if let Some(token) = token {
-        variables.push(("COORDINATOR_TOKEN", token));
-        // An inherited file would contradict it.
-        variables.push(("COORDINATOR_TOKEN_FILE", String::new()));
+/// The coordinator that has the directory writes its address there once it has loaded the state.
+fn await_address(path: &Path) -> Outcome<String> {
+    let began = Instant::now();
+    loop {
+        match read_line_file(path, "address") {
+            Err(_) if began.elapsed() < LONGEST_LOAD => thread::sleep(Duration::from_millis(20)),
+            outcome => return Ok(outcome?),
+        }
     }
-    if let Some(run_id) = run_id {
-        variables.push(("COORDINATOR_RUN_ID", run_id.to_owned()));
-    }
-    variables
 }

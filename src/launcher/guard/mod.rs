@@ -1,0 +1,60 @@
+//! The helper processes that keep a program from outliving `run` or `lock`, even if that is killed.
+//!
+//! Each program starts as a copy of this command, which asks the kernel to kill it with its parent and
+//! then becomes the program. That does not reach the program's own children, so `run` also has a
+//! [`reaper`], and `lock` a guard. Both take their orders as [`Message`]s.
+
+mod message;
+pub mod reaper;
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::{CommandExt, parent_id};
+use std::process::{self, Command};
+
+use rustix::process::Signal;
+
+pub use self::message::Message;
+use crate::error::{Result, error};
+use crate::sys::signals;
+
+/// A further copy of this command. `own_command` is as in [`cli::main`](crate::cli::main).
+pub fn helper(own_command: &[OsString], subcommand: &str) -> io::Result<Command> {
+    let Some((program, arguments)) = own_command.split_first() else {
+        return Err(io::Error::other(
+            "the command was not told how to start its helpers",
+        ));
+    };
+    let mut command = Command::new(program);
+    command.args(arguments).arg(subcommand);
+    Ok(command)
+}
+
+/// A program that dies with this process. Spawn it on the main thread, since the kernel ties it to the thread that does.
+pub fn tied_child(own_command: &[OsString], program: &[OsString]) -> io::Result<Command> {
+    let mut command = helper(own_command, "internal-child")?;
+    command
+        .args([&process::id().to_string(), "--"])
+        .args(program);
+    Ok(command)
+}
+
+/// What the helper of [`tied_child`] does. It returns only if it fails.
+pub fn become_program(parent: u32, program: &[OsString]) -> Result<()> {
+    #[cfg(target_os = "linux")]
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
+        .map_err(io::Error::from)?;
+    if parent_id() != parent {
+        return Err(error!(
+            Aborted,
+            "the process that started it has already gone"
+        ));
+    }
+    signals::unblock_all()?;
+    let cause = Command::new(&program[0]).args(&program[1..]).exec();
+    Err(error!(
+        Unavailable,
+        "cannot run {}: {cause}",
+        program[0].display()
+    ))
+}

@@ -1,0 +1,198 @@
+//! The reaper: a helper that kills every task's process group when its pipe from `run` closes.
+//!
+//! When a host's lease runs out, it pauses them, and kills them if no renewal follows. It does that
+//! even while `run` is stopped.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+
+use super::{Message, helper};
+use crate::clock::since_boot;
+use crate::launcher::clock::{Clock, POLL_INTERVAL};
+use crate::sys::signals;
+
+fn group_of(leader: u32) -> Option<Pid> {
+    // Group 1 would mean every process.
+    Pid::from_raw(i32::try_from(leader).ok().filter(|leader| *leader > 1)?)
+}
+
+pub fn signal_group(leader: u32, signal: Signal) {
+    if let Some(group) = group_of(leader) {
+        let _ = kill_process_group(group, signal);
+    }
+}
+
+fn signal_groups(leaders: &BTreeSet<u32>, signal: Signal) {
+    for leader in leaders {
+        signal_group(*leader, signal);
+    }
+}
+
+pub fn group_is_empty(leader: u32) -> bool {
+    group_of(leader).is_none_or(|group| test_kill_process_group(group) == Err(Errno::SRCH))
+}
+
+/// The end that `run` holds.
+pub struct Reaper {
+    process: Child,
+    /// The latest that it has been told.
+    deadline: Duration,
+}
+
+impl Reaper {
+    /// It also removes `leftovers`.
+    pub fn start(own_command: &[OsString], leftovers: &[&Path]) -> io::Result<Reaper> {
+        let process = helper(own_command, "internal-reaper")?
+            .args(leftovers)
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()?;
+        Ok(Reaper {
+            process,
+            deadline: Duration::ZERO,
+        })
+    }
+
+    /// Has every group paused after this long, until it is called again.
+    /// The reaper kills them once it has itself been awake for `longest_pause` more.
+    pub fn allow_tasks_for(&mut self, time_left: Duration, longest_pause: Option<Duration>) {
+        let end = since_boot().saturating_add(time_left);
+        // It moves with each heartbeat. Anything less is the jitter between two clocks.
+        if !time_left.is_zero() && end > self.deadline.saturating_add(Duration::from_millis(2)) {
+            self.deadline = end;
+            let longest_pause = longest_pause.unwrap_or(Duration::MAX);
+            self.send(Message::RunUntil { end, longest_pause });
+        }
+    }
+
+    /// Whether it has killed any group for that since the last call. It says so before it does.
+    pub fn has_killed_tasks(&mut self) -> bool {
+        self.process.stdout.as_mut().is_some_and(|pipe| {
+            is_readable(pipe, Duration::ZERO)
+                && pipe.read(&mut [0; 64]).is_ok_and(|count| count > 0)
+        })
+    }
+
+    /// Gives it an order.
+    pub fn send(&mut self, message: Message) {
+        if let Some(pipe) = &mut self.process.stdin {
+            message.send(pipe);
+        }
+    }
+}
+
+impl Drop for Reaper {
+    fn drop(&mut self) {
+        // This closes the pipe first.
+        let _ = self.process.wait();
+    }
+}
+
+/// What the reaper's process does.
+pub fn serve(leftovers: Vec<PathBuf>) -> io::Result<()> {
+    // A scheduler may send SIGTERM to every process of the job, long before SIGKILL.
+    signals::block_all()?;
+    let mut groups = BTreeSet::new();
+    let mut lease = Lease::Endless;
+    let mut input = BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?));
+    loop {
+        if input.buffer().is_empty() {
+            lease.keep_until_readable(input.get_ref(), &groups);
+        }
+        let has_lapsed = matches!(lease, Lease::Lapsed { .. });
+        match Message::receive(&mut input) {
+            Message::Add(group) => {
+                groups.insert(group);
+                if has_lapsed {
+                    signal_group(group, Signal::STOP);
+                }
+            }
+            Message::Remove(group) => _ = groups.remove(&group),
+            // A renewal that was long in the pipe is none.
+            Message::RunUntil { end, .. } if has_lapsed && end <= since_boot() => {}
+            Message::RunUntil { end, longest_pause } => {
+                if has_lapsed {
+                    signal_groups(&groups, Signal::CONT);
+                }
+                lease = Lease::Valid { end, longest_pause };
+            }
+            Message::Signal(signal) => signal_groups(&groups, signal),
+            Message::End => break,
+        }
+    }
+    signal_groups(&groups, Signal::KILL);
+    for path in leftovers {
+        let _ = fs::remove_file(path);
+    }
+    Ok(())
+}
+
+/// How long the reaper lets the tasks run.
+enum Lease {
+    Endless,
+    /// `end` is by [`since_boot`].
+    Valid {
+        end: Duration,
+        longest_pause: Duration,
+    },
+    /// The tasks are paused. The clock leaves out any pause of the reaper, in which no renewal could come.
+    Lapsed {
+        clock: Clock,
+        kill_at: Duration,
+    },
+}
+
+impl Lease {
+    /// A poll does not count a suspend of the host, so each is kept short.
+    fn keep_until_readable(&mut self, input: &File, groups: &BTreeSet<u32>) {
+        loop {
+            let time_left = match self {
+                Lease::Endless => return,
+                Lease::Valid { end, .. } => end.saturating_sub(since_boot()),
+                Lease::Lapsed { clock, kill_at } => kill_at.saturating_sub(clock.read()),
+            };
+            if is_readable(input, time_left.min(POLL_INTERVAL)) {
+                return;
+            }
+            if time_left.is_zero() {
+                self.expire(groups);
+            }
+        }
+    }
+
+    fn expire(&mut self, groups: &BTreeSet<u32>) {
+        match self {
+            Lease::Valid { longest_pause, .. } => {
+                signal_groups(groups, Signal::STOP);
+                let (clock, kill_at) = (Clock::start(), *longest_pause);
+                *self = Lease::Lapsed { clock, kill_at };
+            }
+            Lease::Lapsed { kill_at, .. } => {
+                *kill_at = Duration::MAX;
+                if !groups.is_empty() {
+                    let _ = io::stdout().write_all(b"killed\n");
+                    signal_groups(groups, Signal::KILL);
+                }
+            }
+            Lease::Endless => {}
+        }
+    }
+}
+
+fn is_readable(pipe: &impl AsFd, timeout: Duration) -> bool {
+    let timeout = Timespec::try_from(timeout).ok();
+    poll(&mut [PollFd::new(pipe, PollFlags::IN)], timeout.as_ref()) == Ok(1)
+}

@@ -1,0 +1,41 @@
+//! The launcher behind `coordinator run`: one host of a job, which may be the only one.
+//!
+//! It decides nothing for the job. The rules in `state::hosts` do, and the launcher carries out their
+//! orders, keeps the deadlines of its own processes, and reports what those do.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `supervisor` | the main loop: orders, signals, the lease, and the last lines |
+//! | `tasks`, `worker` | this host's tasks in one generation, and one task's process |
+//! | `exit` | what kind of end a process has had |
+//! | `role`, `enlister`, `connection`, `relay` | holding or reaching the coordinator |
+//! | `process`, `guard` | starting processes, so that none outlives `run` |
+//! | `forward`, `logs`, `tail`, `traceback` | the tasks' output |
+
+mod clock;
+mod connection;
+mod enlister;
+mod exit;
+mod forward;
+pub mod guard;
+pub mod limits;
+mod logs;
+mod process;
+mod ready_check;
+mod relay;
+mod restart_log;
+mod role;
+mod setup;
+mod summary;
+mod supervisor;
+mod tail;
+mod tasks;
+mod torch;
+mod traceback;
+mod worker;
+
+pub use self::enlister::Enlister;
+pub use self::process::{Spawner, Variables, can_be_found};
+pub use self::role::{Holder, Role, Standby};
+pub use self::setup::{Setup, take_over_process};
+pub use self::supervisor::supervise;

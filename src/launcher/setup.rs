@@ -1,0 +1,50 @@
+//! What the launcher is given.
+
+use std::io;
+
+use crossbeam_channel::Receiver;
+use rustix::process::Signal;
+
+use super::enlister::Enlister;
+use super::limits::TightLimit;
+use super::process::Spawner;
+use super::role::Role;
+use crate::output::console;
+use crate::sys::signals::{self, Signals};
+
+const CAUGHT: [Signal; 7] = [
+    Signal::CHILD,
+    Signal::HUP,
+    Signal::INT,
+    Signal::QUIT,
+    Signal::TERM,
+    Signal::USR1,
+    Signal::USR2,
+];
+
+/// What is this host's own. The rest comes from the coordinator, as its policy.
+pub struct Setup {
+    pub role: Role,
+    /// The job has no other host.
+    pub is_standalone: bool,
+    pub enlister: Enlister,
+    pub spawner: Spawner,
+    pub signals: Receiver<Signal>,
+    pub tight_limits: Vec<TightLimit>,
+    /// The shell command of `--check`.
+    pub check: Option<String>,
+    pub torch: bool,
+    /// What a script that was written for torchrun is told.
+    pub torch_run_id: String,
+    pub has_certificates: bool,
+    /// It counts only until this host has the coordinator's.
+    pub preempt_status: Option<u8>,
+}
+
+/// Catches the signals that the launcher acts on. Call it before any thread starts.
+pub fn take_over_process() -> io::Result<Signals> {
+    let signals = Signals::catch(&CAUGHT)?;
+    signals::block_stops()?;
+    console::write_in_background();
+    Ok(signals)
+}

@@ -1,0 +1,29 @@
+//! What `run` says of a failure: its root cause, and what that task last wrote.
+
+use super::traceback;
+use crate::hosts::Failure;
+use crate::output::console::say;
+
+/// Says the last output of the task that is blamed, and returns the root cause in words.
+pub fn introduce(failure: &Failure) -> String {
+    let Failure { cause, output, .. } = failure;
+    if let Some(task) = cause.origin().filter(|_| !output.is_empty()) {
+        say(&format!("the last output of {task}:"));
+        output.iter().for_each(|line| say(&format!("  {line}")));
+    }
+    match traceback::last_exception(output) {
+        // A task that has reported its exception has named it in the root cause.
+        Some(exception) if !cause.message().contains(traceback::class_of(exception)) => {
+            format!("{cause}, having printed {exception}")
+        }
+        _ => cause.to_string(),
+    }
+}
+
+/// Such as `restart 2 of 5`.
+pub fn restart_count(restarts: u64, max_restarts: u64) -> String {
+    match max_restarts {
+        u64::MAX => format!("restart {restarts}"),
+        _ => format!("restart {restarts} of {max_restarts}"),
+    }
+}

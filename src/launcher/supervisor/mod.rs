@@ -1,0 +1,299 @@
+//! The launcher's main loop: it waits for an order or a signal, keeps the lease, and reports.
+
+mod ending;
+mod orders;
+mod signals;
+
+use std::time::Duration;
+
+use crossbeam_channel::select;
+use rustix::process::Signal;
+
+use super::clock::{Clock, POLL_INTERVAL};
+use super::connection::Connection;
+use super::limits::LimitWatch;
+use super::process::Output;
+use super::ready_check::ReadyCheck;
+use super::relay::HostRelay;
+use super::restart_log::RestartLog;
+use super::role::Role;
+use super::setup::Setup;
+use super::tasks::Tasks;
+use crate::hosts::{self, Order, Policy, Report};
+use crate::output::console::{self, Progress, say};
+use crate::protocol::backoff::Backoff;
+use crate::{Code, Error, Result};
+
+/// How this host's part in the job has ended.
+struct End {
+    status: u8,
+    failure: Option<hosts::Failure>,
+    note: Option<String>,
+}
+
+impl End {
+    fn with_note(status: u8, note: String) -> End {
+        End {
+            status,
+            failure: None,
+            note: Some(note),
+        }
+    }
+
+    fn lost(cause: &Error) -> End {
+        End::with_note(1, format!("this host has lost the job: {cause}"))
+    }
+}
+
+/// Whether this host's tasks may run.
+#[derive(Clone, Copy, PartialEq)]
+enum Lease {
+    Valid,
+    /// It has run out, so the tasks are paused. The coordinator may yet come back.
+    Lapsed,
+    /// The reaper has killed the tasks, since the coordinator did not come back in time.
+    Lost,
+}
+
+/// What signals have asked of this host.
+#[derive(Clone, Copy, PartialEq)]
+enum Asked {
+    Nothing,
+    Preemption,
+    /// By Ctrl-C or the like. The tasks are to get this signal.
+    Interruption(Signal),
+}
+
+struct Supervisor {
+    setup: Setup,
+    connection: Connection,
+    relay: Option<HostRelay>,
+    clock: Clock,
+    lease: Lease,
+    asked: Asked,
+    /// Those of its latest generation.
+    tasks: Option<Tasks>,
+    ready_check: Option<ReadyCheck>,
+    /// An order to run that came while the lease had run out.
+    held_order: Option<Order>,
+    /// The output of earlier generations that is still being passed on.
+    draining: Vec<Output>,
+    /// What is to be said about a wait, and when.
+    note: Option<(String, Duration)>,
+    /// The last note that was said, unless tasks have run since.
+    last_note: Option<String>,
+    progress: Progress,
+    /// When this host heard that its latest generation had failed.
+    failed_at: Option<Duration>,
+    backoff: Backoff,
+    restarts: RestartLog,
+    limits: LimitWatch,
+}
+
+/// Runs this host's part in the job, and returns its exit status. `on_policy` gets the coordinator's.
+pub fn supervise(mut setup: Setup, on_policy: impl FnOnce(&Policy)) -> Result<u8> {
+    let own = setup.role.holder().map(|holder| &holder.coordinator);
+    let entered = setup.enlister.enter(own, &setup.signals);
+    if let Some((status, words)) = setup.enlister.preemption(setup.preempt_status) {
+        say(&words);
+        console::flush();
+        return Ok(status);
+    }
+    let connection = entered?;
+    setup.enlister.offer.job = Some(connection.host.job());
+    // Any sooner, and it could take the directory before the first coordinator has.
+    setup
+        .role
+        .stand_by(connection.host.coordinator_address().port())?;
+    on_policy(connection.host.policy());
+    let mut supervisor = Supervisor {
+        relay: HostRelay::start(&setup)?,
+        limits: LimitWatch::new(std::mem::take(&mut setup.tight_limits)),
+        setup,
+        connection,
+        clock: Clock::start(),
+        lease: Lease::Valid,
+        asked: Asked::Nothing,
+        tasks: None,
+        ready_check: None,
+        held_order: None,
+        draining: Vec::new(),
+        note: None,
+        last_note: None,
+        progress: Progress::default(),
+        failed_at: None,
+        backoff: Backoff::default(),
+        restarts: RestartLog::default(),
+    };
+    loop {
+        if let Some(end) = supervisor.step() {
+            return Ok(supervisor.finish(end));
+        }
+    }
+}
+
+impl Supervisor {
+    fn policy(&self) -> &Policy {
+        self.connection.host.policy()
+    }
+
+    fn is_holder(&self) -> bool {
+        self.setup.role.holder().is_some()
+    }
+
+    fn has_processes(&self) -> bool {
+        self.tasks.as_ref().is_some_and(Tasks::has_processes)
+    }
+
+    fn step(&mut self) -> Option<End> {
+        let lease = match self.renew_lease() {
+            Ok(lease) => lease,
+            Err(cause) => return self.lose_touch(&cause),
+        };
+        if let Some(order) = self.held_order.take() {
+            self.handle_order(order);
+        }
+        let pause = match &self.tasks {
+            Some(tasks) if tasks.is_about_to_report() => Duration::from_millis(1),
+            _ => POLL_INTERVAL,
+        };
+        let end = select! {
+            recv(self.setup.signals) -> signal => signal.ok().and_then(|it| self.handle_signal(it)),
+            recv(self.connection.orders) -> order => match order {
+                Ok(Ok(order)) => self.handle_order(order),
+                Ok(Err(cause)) => return self.lose_touch(&cause),
+                Err(_) => Some(End::with_note(1, "the coordinator's orders have ended".into())),
+            },
+            default(pause.min(lease)) => None,
+        };
+        end.or_else(|| self.poll())
+    }
+
+    /// Tells the reaper, which ends or pauses the tasks in time even if this process is stopped.
+    /// Returns how long it may be until the next call.
+    fn renew_lease(&mut self) -> Result<Duration> {
+        if self.setup.spawner.reaper.has_killed_tasks() || self.lease == Lease::Lost {
+            self.lease = Lease::Lost;
+            let words = "this host was out of touch with the coordinator for longer than its lease";
+            return Err(Error::new(Code::DeadlineExceeded, words));
+        }
+        let time_left = match self.is_holder() {
+            true => Duration::MAX,
+            false => self.connection.lease()?,
+        };
+        let longest_pause = self.connection.host.longest_pause();
+        self.setup
+            .spawner
+            .reaper
+            .allow_tasks_for(time_left, longest_pause);
+        let (lease, words) = match time_left.is_zero() {
+            true => (
+                Lease::Lapsed,
+                "this host's tasks are paused until the coordinator is back, in case it has gone on without them",
+            ),
+            false => (Lease::Valid, "this host's tasks go on"),
+        };
+        if std::mem::replace(&mut self.lease, lease) != lease && self.has_processes() {
+            say(words);
+        }
+        Ok(if lease == Lease::Lapsed {
+            Duration::MAX
+        } else {
+            time_left
+        })
+    }
+
+    fn cancel_ready_check(&mut self) {
+        if let Some(check) = self.ready_check.take() {
+            check.cancel(&mut self.setup.spawner);
+        }
+    }
+
+    /// Ends every process that this host has started.
+    fn kill_processes(&mut self) {
+        self.cancel_ready_check();
+        self.draining.retain(|output| !output.has_ended());
+        if let Some(tasks) = self.tasks.take() {
+            self.draining.extend(tasks.kill(&mut self.setup.spawner));
+        }
+    }
+
+    /// Acts on deadlines, and sends what there is to report.
+    fn poll(&mut self) -> Option<End> {
+        let now = self.clock.read();
+        let spawner = &mut self.setup.spawner;
+        if let Some(report) = self
+            .ready_check
+            .as_mut()
+            .and_then(|it| it.poll(now, spawner))
+        {
+            self.connection.report(report);
+        }
+        if let Some(tasks) = &mut self.tasks {
+            for report in tasks.poll(now, spawner) {
+                self.connection.report(report);
+            }
+            if let Some(task) = tasks.unkillable() {
+                let words = format!("{task} outlives SIGKILL, so this host leaves the job");
+                return Some(End::lost(&Error::new(Code::Internal, words)));
+            }
+        }
+        if let Some((note, _)) = self.note.take_if(|(_, due)| *due <= now)
+            && self.last_note.as_ref() != Some(&note)
+        {
+            say(&note);
+            self.last_note = Some(note);
+        }
+        if self
+            .setup
+            .role
+            .take_over_if_due(self.connection.host.local_ip())
+        {
+            self.connection.report(Report::HoldsCoordinator);
+        }
+        if let Role::Holder(holder) = &mut self.setup.role {
+            self.progress.show_oldest_wait(&holder.coordinator);
+            self.limits.poll(now, &holder.coordinator);
+            if let Some(file) = &mut holder.history {
+                file.update(&holder.coordinator);
+            }
+        }
+        None
+    }
+
+    /// The coordinator has gone, or has been out of reach for so long that it may go on without this host.
+    fn lose_touch(&mut self, cause: &Error) -> Option<End> {
+        let killed = if self.has_processes() {
+            "has killed its tasks, and "
+        } else {
+            ""
+        };
+        self.held_order = None;
+        self.kill_processes();
+        let is_cut_off = cause.code() == Code::DeadlineExceeded;
+        if !is_cut_off || self.asked != Asked::Nothing || self.is_holder() {
+            return Some(End::lost(cause));
+        }
+        say(&format!(
+            "{}; it {killed}tries to join again",
+            cause.message()
+        ));
+        self.connection.host.leave();
+        let Setup {
+            enlister, signals, ..
+        } = &self.setup;
+        let entered = enlister.enter_again(&self.connection, signals);
+        if let Some((status, words)) = enlister.preemption(self.policy().preempt_status) {
+            return Some(End::with_note(status, words));
+        }
+        match entered {
+            Ok(connection) => self.connection = connection,
+            Err(cause) => return Some(End::lost(&cause)),
+        }
+        // What the reaper has done meanwhile was to tasks that are gone.
+        self.setup.spawner.reaper.has_killed_tasks();
+        self.lease = Lease::Valid;
+        self.reap_children();
+        None
+    }
+}

@@ -1,0 +1,343 @@
+//! This host's tasks in one generation. Times are by the supervisor's clock.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use rustix::process::Signal;
+
+use super::exit::{self, Sigterm};
+use super::process::{OUTPUT_LINGER, Output, Spawner, Variables};
+use super::torch::Torch;
+use super::worker::{KILL_GRACE, Worker};
+use crate::hosts::{Demand, ExitKind, Placement, Policy, Report, TaskOrder};
+use crate::output::console::say;
+use crate::text::show_duration;
+use crate::{Error, TaskId};
+
+/// How long a task whose agent has ended gets to exit by itself, before it is sent SIGTERM.
+const TIME_TO_EXIT: Duration = Duration::from_secs(1);
+
+/// The time that the tasks have after a preemption notice.
+#[derive(Clone, Copy, PartialEq)]
+enum Grace {
+    None,
+    Until(Duration),
+    Over,
+}
+
+/// What the coordinator has been told of the tasks as a whole.
+#[derive(Clone, Copy, PartialEq)]
+enum Reported {
+    Running,
+    Idle { since: Duration },
+}
+
+/// An order to stop that has yet to be answered.
+struct Stop {
+    /// The task that it blames, if that is one of these.
+    culprit: Option<usize>,
+}
+
+pub struct Tasks {
+    placement: Placement,
+    policy: Policy,
+    pub torch: Option<Torch>,
+    variables: Variables,
+    /// By local rank.
+    workers: Vec<Worker>,
+    local_size: usize,
+    /// The output of processes that were replaced.
+    earlier_output: Vec<Output>,
+    grace: Grace,
+    stop: Option<Stop>,
+    /// How often the coordinator's host has had Ctrl-C.
+    interrupts: u8,
+    reported: Reported,
+    /// What the coordinator has yet to be told.
+    started: Vec<(usize, u32)>,
+    exits: Vec<Report>,
+}
+
+impl Tasks {
+    /// `variables` are for each of `local_size` tasks.
+    pub fn new(
+        placement: Placement,
+        policy: Policy,
+        torch: Option<Torch>,
+        variables: Variables,
+        local_size: usize,
+    ) -> Tasks {
+        Tasks {
+            placement,
+            policy,
+            torch,
+            variables,
+            workers: Vec::new(),
+            local_size,
+            earlier_output: Vec::new(),
+            grace: Grace::None,
+            stop: None,
+            interrupts: 0,
+            reported: Reported::Running,
+            started: Vec::new(),
+            exits: Vec::new(),
+        }
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.placement.generation
+    }
+
+    pub fn worker(&self, local_rank: usize) -> Option<&Worker> {
+        self.workers.get(local_rank)
+    }
+
+    pub fn has_processes(&self) -> bool {
+        self.workers.iter().any(|it| it.ended_at().is_none())
+    }
+
+    pub fn have_joined(&self) -> bool {
+        self.workers.iter().any(|it| it.order.has_joined)
+    }
+
+    /// Whether only the culprit's last lines are missing, which take a moment and which no signal announces.
+    pub fn is_about_to_report(&self) -> bool {
+        self.stop.is_some() && self.reported != Reported::Running
+    }
+
+    pub fn unkillable(&self) -> Option<&TaskId> {
+        let worker = self.workers.iter().find(|it| it.outlives_sigkill())?;
+        Some(&worker.order.task)
+    }
+
+    pub fn grace_left(&self, now: Duration) -> Duration {
+        match self.grace {
+            Grace::Until(end) => end.saturating_sub(now),
+            _ => Duration::ZERO,
+        }
+    }
+
+    /// Carries out the order for one task. Call it for each in turn.
+    pub fn obey(
+        &mut self,
+        now: Duration,
+        local_rank: usize,
+        order: TaskOrder,
+        spawner: &mut Spawner,
+    ) {
+        match self.workers.get_mut(local_rank) {
+            Some(worker) if worker.order.replacements == order.replacements => worker.order = order,
+            Some(worker) => {
+                worker.kill(now, spawner);
+                self.earlier_output.retain(|output| !output.has_ended());
+                self.earlier_output.extend(worker.output.take());
+                self.workers[local_rank] = self.start(now, local_rank, order, spawner);
+            }
+            None => {
+                let worker = self.start(now, local_rank, order, spawner);
+                self.workers.push(worker);
+            }
+        }
+        let worker = &mut self.workers[local_rank];
+        if worker.order.demand == Demand::End {
+            worker.terminate_at(now);
+        }
+    }
+
+    fn start(
+        &mut self,
+        now: Duration,
+        local_rank: usize,
+        order: TaskOrder,
+        spawner: &mut Spawner,
+    ) -> Worker {
+        if order.demand == Demand::Nothing {
+            return Worker::new(order, None, now);
+        }
+        let mut variables = self.variables.clone();
+        variables.extend([
+            ("COORDINATOR_TASK", order.task.to_string()),
+            ("COORDINATOR_RANK", order.rank.to_string()),
+            ("COORDINATOR_LOCAL_RANK", local_rank.to_string()),
+            ("COORDINATOR_RESTART_COUNT", order.restarts.to_string()),
+        ]);
+        if let Some(torch) = &self.torch {
+            variables.extend(torch.variables(&self.placement, &order, local_rank, self.local_size));
+        }
+        self.reported = Reported::Running;
+        let process = spawner.start(&order.task, self.generation(), variables);
+        match &process {
+            Ok(process) => self.started.push((order.rank, process.pid)),
+            Err(cause) => self.report_exit(
+                order.rank,
+                format!("could not be started: {cause}"),
+                ExitKind::Failed,
+            ),
+        }
+        Worker::new(order, process.ok(), now)
+    }
+
+    fn report_exit(&mut self, rank: usize, how: String, kind: ExitKind) {
+        let generation = self.generation();
+        self.exits.push(Report::Exited {
+            generation,
+            rank,
+            how,
+            kind,
+        });
+    }
+
+    /// Takes the end of any child. `sigterm` is for a task that this host has sent none.
+    pub fn take_exit(
+        &mut self,
+        now: Duration,
+        pid: u32,
+        exit: ExitStatus,
+        mut sigterm: Sigterm,
+        spawner: &mut Spawner,
+    ) {
+        let Some(worker) = self.workers.iter_mut().find(|it| it.pid() == Some(pid)) else {
+            return;
+        };
+        if exit.stopped_signal().is_some() {
+            return worker.note_stop(exit);
+        }
+        if worker.was_sent_sigterm() {
+            sigterm = Sigterm::Sent;
+        }
+        let kind = exit::classify(exit, sigterm, self.policy.preempt_status);
+        worker.note_exit(now, kind == ExitKind::Preempted, spawner);
+        let rank = worker.order.rank;
+        self.report_exit(rank, exit::describe(exit), kind);
+    }
+
+    pub fn signal_all(&self, signal: Signal) {
+        for worker in &self.workers {
+            worker.signal(signal);
+        }
+    }
+
+    pub fn start_grace(&mut self, now: Duration) {
+        if self.grace != Grace::None {
+            return;
+        }
+        let grace = self.policy.preempt_grace;
+        let end = now.saturating_add(grace);
+        self.grace = Grace::Until(end);
+        let shown = show_duration(grace);
+        say(&format!(
+            "after SIGTERM, the tasks have {shown} to checkpoint and exit"
+        ));
+        for worker in &mut self.workers {
+            // Each keeps the whole grace, whatever the others do.
+            worker.terminate_at(end);
+            match worker.order.demand {
+                // A script that was written for torchrun listens for the signal, and for no notice.
+                _ if self.torch.is_some() => worker.preempt_at(now),
+                Demand::Preempt => worker.preempt_at(now),
+                Demand::PreemptSoon => worker.preempt_at(now + TIME_TO_EXIT.min(grace / 4)),
+                _ => {}
+            }
+        }
+    }
+
+    /// `restarts` says that another generation waits for these tasks to end.
+    pub fn stop(&mut self, now: Duration, cause: &Error, restarts: bool) {
+        let is_blamed = |worker: &Worker| cause.origin() == Some(&worker.order.task);
+        let culprit = self.workers.iter().position(is_blamed);
+        self.stop = Some(Stop { culprit });
+        for worker in &mut self.workers {
+            // Such a script handles no error of ours, and torchrun too would end it at once.
+            let is_hurried =
+                self.torch.is_some() && restarts && !(is_blamed(worker) && cause.is_reported());
+            worker.terminate_at(if is_hurried { now } else { now + KILL_GRACE });
+        }
+    }
+
+    /// Passes on the first Ctrl-C as `signal`. Another kills the tasks.
+    pub fn interrupt(&mut self, now: Duration, interrupts: u8, signal: Signal) {
+        if interrupts <= self.interrupts {
+            return;
+        }
+        self.interrupts = interrupts;
+        let grace = match interrupts {
+            // Under torchrun, a script has time to save after Ctrl-C.
+            1 if self.torch.is_some() && signal == Signal::INT => self.policy.preempt_grace,
+            1 => KILL_GRACE,
+            _ => Duration::ZERO,
+        };
+        for worker in &mut self.workers {
+            if interrupts == 1 {
+                worker.ask_to_end(signal);
+            }
+            worker.kill_at(now.saturating_add(grace));
+        }
+    }
+
+    /// Keeps the deadlines, and returns what there is to report.
+    pub fn poll(&mut self, now: Duration, spawner: &mut Spawner) -> Vec<Report> {
+        if matches!(self.grace, Grace::Until(end) if end <= now) {
+            self.grace = Grace::Over;
+            if let Some(late) = self.workers.iter().find(|it| it.is_at_work()) {
+                let how = "did not exit within --preempt-grace of SIGTERM".to_owned();
+                self.report_exit(late.order.rank, how, ExitKind::Overran);
+            }
+        }
+        let is_hurried = self.grace == Grace::Over || self.interrupts > 0;
+        for worker in &mut self.workers {
+            worker.poll(now, is_hurried, spawner);
+        }
+        let may_have_store =
+            self.placement.host_rank == 0 && !self.have_joined() && self.has_processes();
+        if let Some(torch) = self.torch.as_mut().filter(|_| may_have_store) {
+            torch.look_for_tcp_store(now, &self.placement);
+        }
+
+        let mut reports = Vec::new();
+        if !self.started.is_empty() {
+            let (generation, pids) = (self.generation(), std::mem::take(&mut self.started));
+            reports.push(Report::Started { generation, pids });
+        }
+        reports.append(&mut self.exits);
+        if !self.has_processes() {
+            reports.extend(self.report_the_end(now));
+        }
+        reports
+    }
+
+    fn report_the_end(&mut self, now: Duration) -> Option<Report> {
+        let generation = self.generation();
+        let Reported::Idle { since } = self.reported else {
+            self.reported = Reported::Idle { since: now };
+            return Some(Report::Idle { generation });
+        };
+        let culprit = self.stop.as_ref()?.culprit;
+        let output = culprit.and_then(|culprit| self.workers[culprit].output.as_ref());
+        if !output.is_none_or(Output::has_ended) && now < since + OUTPUT_LINGER {
+            return None;
+        }
+        self.stop = None;
+        let output = output.map(|it| it.tail.lines()).unwrap_or_default();
+        Some(Report::Stopped { generation, output })
+    }
+
+    /// Call it if the job has succeeded.
+    pub fn warn_if_none_joined(&self) {
+        if let Some(torch) = &self.torch
+            && !self.have_joined()
+            && self.grace == Grace::None
+        {
+            torch.warn_that_none_joined();
+        }
+    }
+
+    /// Returns their output, which may not have ended.
+    pub fn kill(mut self, spawner: &mut Spawner) -> Vec<Output> {
+        for mut worker in self.workers {
+            worker.kill(Duration::ZERO, spawner);
+            self.earlier_output.extend(worker.output);
+        }
+        self.earlier_output
+    }
+}
