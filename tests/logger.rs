@@ -99,7 +99,11 @@ fn a_logger_that_blocks_or_panics_harms_no_job() {
 }
 
 fn assert_no_direct_logging(path: &Path) {
-    if path.ends_with("cli") || path.ends_with("logging.rs") {
+    // The command installs a logger of its own, which never blocks.
+    if ["cli", "launcher", "logging.rs"]
+        .iter()
+        .any(|it| path.ends_with(it))
+    {
         return;
     }
     if path.is_dir() {

@@ -21,6 +21,7 @@ mod hosts;
 mod model;
 mod outcome;
 mod process;
+mod router;
 mod scenarios;
 mod sync_points;
 mod workload;

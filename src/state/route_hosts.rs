@@ -94,7 +94,10 @@ impl State {
                     true => HistoryKind::Finished,
                     false => HistoryKind::Host,
                 };
-                self.record(kind, Subject::default(), words);
+                // The history of a job on one host ends with the root cause.
+                if outcome.is_ok() || !self.hosts.as_ref().is_some_and(Hosts::is_standalone) {
+                    self.record(kind, Subject::default(), words);
+                }
                 self.output.events.push(Event::JobEnded(outcome));
             }
             Decision::Note { host, message } => {

@@ -27,7 +27,7 @@ pub fn raise_limit() {
         ..limit
     };
     if let Err(error) = setrlimit(Resource::Nofile, raised) {
-        log::warn!("cannot raise the descriptor limit to {wanted}: {error}");
+        crate::logging::warn!("cannot raise the descriptor limit to {wanted}: {error}");
     }
 }
 

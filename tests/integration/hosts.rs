@@ -1,137 +1,19 @@
-//! One job across hosts, each of which is a `run` on this machine, and what restarts on one host share with it.
+//! One job across hosts, each of which is a `run` on this machine.
 
 use std::fs;
-use std::net::SocketAddr;
-use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use coordination_service::Store;
-use coordination_service::status::{ClusterPhase, HostState, Status};
+use coordination_service::status::HostState;
 use rustix::process::Signal;
 
+use crate::support::job::*;
 use crate::support::process::*;
 use crate::support::proxy::Proxy;
 use crate::support::*;
 
-/// A task that runs until the file `done` is there.
-const IDLE: &str = r#"echo "pid $$ is $COORDINATOR_RANK/$COORDINATOR_TASKS after $COORDINATOR_RESTART_COUNT"
-    until [ -e done ]; do sleep 0.02; done"#;
-
-struct Job {
-    scratch: Scratch,
-    script: String,
-    address: Option<SocketAddr>,
-}
-
-impl Job {
-    fn of(script: &str) -> Job {
-        Job {
-            scratch: Scratch::new(),
-            script: script.to_owned(),
-            address: None,
-        }
-    }
-
-    fn training(steps: u32) -> Job {
-        Job::of(&format!(
-            "exec {} saved {steps} 5",
-            example("train").display()
-        ))
-    }
-
-    fn command(&self, name: &str, options: &str) -> Command {
-        let mut run = coordinator(&format!("run {options}"));
-        run.env("COORDINATOR_HOST", name)
-            .current_dir(&self.scratch.0);
-        run
-    }
-
-    fn host(&self, name: &str, options: &str) -> Command {
-        let mut run = self.command(name, options);
-        run.args(["--", "sh", "-c", &self.script]);
-        run
-    }
-
-    /// Starts the host `a`, with the coordinator.
-    fn hold(&mut self, options: &str) -> Running {
-        let (run, address) = listening(self.host("a", &format!("--bind 127.0.0.1:0 {options}")));
-        self.address = Some(address);
-        self.await_state("a", |state| state != HostState::Lost);
-        run
-    }
-
-    /// Returns once the host has come, so that hosts come in order.
-    fn join(&self, name: &str, options: &str) -> Running {
-        self.join_at(self.address.unwrap(), name, options)
-    }
-
-    fn join_at(&self, address: SocketAddr, name: &str, options: &str) -> Running {
-        let run = Running::start(self.host(name, &format!("--join {address} {options}")));
-        self.await_state(name, |state| state != HostState::Lost);
-        run
-    }
-
-    fn store(&self) -> Store {
-        Store::connect(self.address.unwrap()).unwrap()
-    }
-
-    fn status(&self) -> Status {
-        self.store().status().unwrap()
-    }
-
-    fn await_state(&self, name: &str, is_awaited: impl Fn(HostState) -> bool) {
-        let store = self.store();
-        eventually(&format!("host {name} is as awaited"), || {
-            let hosts = store.status().unwrap().hosts;
-            hosts
-                .iter()
-                .any(|host| host.name == name && is_awaited(host.state))
-        });
-    }
-
-    /// Waits until the generation has formed, and returns its size.
-    fn await_running(&self, generation: u64) -> usize {
-        let store = self.store();
-        let mut size = 0;
-        eventually("the generation runs", || {
-            let status = store.status().unwrap();
-            size = status.tasks.len();
-            status.generation == generation && status.phase == ClusterPhase::Running
-        });
-        size
-    }
-
-    fn end(&self) {
-        self.scratch.file("done", "");
-    }
-
-    fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.scratch.path(name)).unwrap()
-    }
-}
-
-/// The shell command of an actor, which follows `ACTOR_SCRIPT`.
-fn actor_words() -> String {
-    let actor = actor_command("");
-    let words = Vec::from_iter(actor.get_args().map(|word| word.to_str().unwrap()));
-    format!("{} {}", actor.get_program().display(), words.join(" "))
-}
-
 fn is_paused(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| stat.contains(") T"))
-}
-
-/// What follows `words` on the one line of each log that has them, which must be the same in all.
-fn agreed(logs: &[String], words: &str) -> String {
-    let rest = |log: &String| {
-        let line = log.lines().find(|line| line.contains(words));
-        let line = line.unwrap_or_else(|| panic!("no {words:?} in:\n{log}"));
-        line.split_once(words).unwrap().1.to_owned()
-    };
-    let said = Vec::from_iter(logs.iter().map(rest));
-    assert!(said.iter().all(|one| *one == said[0]), "{said:?}");
-    said[0].clone()
 }
 
 #[test]
@@ -612,66 +494,5 @@ fn mistakes_are_refused_at_once() {
         ),
     ] {
         has(&output(coordinator(arguments), status), &[words]);
-    }
-}
-
-#[test]
-fn there_is_a_task_for_each_gpu() {
-    for (devices, status, words) in [(" 0, 3,GPU-8f2a,-1,5", 0, "2 of 3"), ("", 2, "no GPU")] {
-        let mut run = coordinator("run -n GPU -- sh -c");
-        run.arg("echo $COORDINATOR_LOCAL_RANK of $COORDINATOR_TASKS");
-        run.env("CUDA_VISIBLE_DEVICES", devices);
-        has(&output(run, status), &[words]);
-    }
-}
-
-#[test]
-fn on_one_host_restarts_back_off_may_be_unlimited_and_keep_their_logs() {
-    let job = Job::of(
-        "echo try $COORDINATOR_RESTART_COUNT; date +%s%3N >>starts; [ $COORDINATOR_RESTART_COUNT = 2 ]",
-    );
-    let options = "-n 1 --max-restarts Unlimited --log-dir logs";
-    let log = output(job.host("a", options), 0);
-    has(
-        &log,
-        &["restart 1, after", "waits for 1s", "restart 2, after"],
-    );
-    assert_eq!(log.matches("waits for").count(), 1, "{log}");
-    let starts = job.read("starts");
-    let starts = Vec::from_iter(starts.lines().map(|at| at.parse::<u64>().unwrap()));
-    assert!(starts[2] - starts[1] >= 1000, "{starts:?}");
-    for restarts in 0..3 {
-        let kept = job.read(&format!("logs/generation-{}/worker-0.log", restarts + 1));
-        assert_eq!(kept, format!("try {restarts}\n"));
-    }
-}
-
-#[test]
-fn on_one_host_a_task_that_is_replaced_alone_backs_off_and_adds_to_its_log() {
-    let job = Job::of(&format!(
-        "export ACTOR_SCRIPT='barrier b; shutdown'; echo try $COORDINATOR_RESTART_COUNT
-        [ $COORDINATOR_RANK = 1 ] && [ $COORDINATOR_RESTART_COUNT != 2 ] && ACTOR_SCRIPT=panic
-        exec {}",
-        actor_words()
-    ));
-    let options = "-n 2 --recoverable worker --max-restarts unlimited --log-dir logs";
-    let log = output(job.host("a", options), 0);
-    has(&log, &["restart 2, of worker:1 alone", "waits for 1s"]);
-    assert_eq!(log.matches("did shutdown").count(), 2, "{log}");
-    let kept = job.read("logs/generation-1/worker-1.log");
-    has(&kept, &["try 0", "try 1", "try 2", "did shutdown"]);
-}
-
-#[test]
-fn a_signal_during_the_back_off_ends_a_job_with_unlimited_restarts() {
-    for options in ["", "--recoverable worker", "--nodes 1 --bind 127.0.0.1:0"] {
-        for (signal, status) in [(Signal::TERM, 75), (Signal::INT, 1)] {
-            let job = Job::of("echo try $COORDINATOR_RESTART_COUNT; exit 3");
-            let options = format!("-n 1 --max-restarts unlimited --preempt-status 75 {options}");
-            let mut run = Running::start(job.host("a", &options));
-            run.expect("waits for 1s");
-            run.signal(signal);
-            has(&run.finish(status), &["worker:0", "exited with code 3"]);
-        }
     }
 }

@@ -37,6 +37,8 @@ mod recovery;
 mod reference;
 mod relays;
 mod replacing;
+#[cfg(feature = "cli")]
+mod restarts;
 mod resume;
 #[cfg(feature = "cli")]
 mod run;

@@ -72,7 +72,7 @@ fn several_jobs_fit_in_one_flag() {
     run.args(["--", "sh", "-c", script]);
     has(
         &output(run, 0),
-        &["ps:0 of ps=1,worker=2,chief=1", "worker:1 of", "chief:0 of"],
+        &["ps:0 of chief=1,ps=1,worker=2", "worker:1 of", "chief:0 of"],
     );
     has(&output(coordinator("serve -n ps"), 2), &["not a cluster"]);
 }

@@ -168,8 +168,36 @@ BUGS = [
         "hosts that were blamed twice keep their places",
         10,
         "state/hosts/gather.rs",
-        "ranking.push((suspicion,",
-        "ranking.push((suspicion.min(0),",
+        ".saturating_sub(SUSPECT_FAILURES - 1)",
+        ".saturating_sub(SUSPECT_FAILURES - 1).min(0)",
+    ),
+    Bug(
+        "hosts that wait as spares displace survivors",
+        10,
+        "state/hosts/gather.rs",
+        "!earlier.contains(&*host.name),",
+        "earlier.is_empty(),",
+    ),
+    Bug(
+        "hosts that a signal has drained exit as if they had finished",
+        10,
+        "state/hosts/ending.rs",
+        "status: status.unwrap_or(0),",
+        "status: 0,",
+    ),
+    Bug(
+        "hosts of a second job inherit the first one's failures",
+        10,
+        "state/hosts/table.rs",
+        "record.failures = 0;",
+        "",
+    ),
+    Bug(
+        "hosts start a spare's tasks while the lost host's may still run",
+        10,
+        "state/hosts/losses.rs",
+        "if context.now < self.fenced_until {",
+        "if false {",
     ),
     Bug(
         "a crash brings back an item that was popped",
@@ -247,7 +275,7 @@ def replace_once(path: Path, old: str, new: str) -> str:
 def is_caught(bug: Bug, copy: Path) -> bool:
     path = copy / "src" / bug.file
     source = replace_once(path, bug.right, bug.wrong)
-    run = simulate(copy, "the_hosts_promise" if bug.promise == 10 else "the_promises_hold")
+    run = simulate(copy, "sim::hosts" if bug.promise == 10 else "the_promises_hold")
     path.write_text(source)
     if run.returncode != 0 and f"promise {bug.promise} " in run.stdout:
         seeds = re.findall(r"That was seed (\d+)", run.stdout)

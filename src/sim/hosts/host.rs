@@ -116,8 +116,8 @@ impl Host {
         let Some(task) = self.running().last_mut() else {
             return;
         };
-        // Nothing notices a hang in a process that has yet to join.
-        if around.program.is_recoverable && task.has_joined && one_in(&mut around.random, 3) {
+        // Nothing notices a hang before a process joins, or after it has shut down.
+        if around.program.is_recoverable && task.is_at_work && one_in(&mut around.random, 2) {
             task.is_hung = true;
         } else {
             task.kill(around, Exit::Failed);

@@ -56,7 +56,7 @@ pub struct Task {
     dies_at: Option<Time>,
     /// It sends nothing, until it is ended.
     pub is_hung: bool,
-    pub has_joined: bool,
+    pub is_at_work: bool,
     /// Set once it is only to exit.
     outcome: Option<Exit>,
 }
@@ -92,7 +92,7 @@ impl Task {
             is_stopping: false,
             dies_at: None,
             is_hung: false,
-            has_joined: false,
+            is_at_work: false,
             outcome: None,
         }
     }
@@ -167,7 +167,7 @@ impl Task {
                 if let Reply::Joined(joined) = answer.reply() {
                     around.checker.task_joined(&self.placement, joined);
                 }
-                self.has_joined = true;
+                self.is_at_work = true;
                 let ticket = client.lease.take_ticket()?;
                 let (name, host, pid, timeout) = ("start".into(), "any".into(), 1, TIMEOUT);
                 client.call(
@@ -232,6 +232,7 @@ impl Task {
                 timeout: TIMEOUT,
             },
         };
+        self.is_at_work = !matches!(request, Request::Shutdown | Request::HandOver);
         client.call(around, 0, request);
         None
     }

@@ -56,6 +56,7 @@ pub struct World {
     /// The kinds that this run has, and one in how many turns has one.
     faults: Vec<Fault>,
     rarity: u32,
+    has_one_fault: bool,
     /// When the host that holds the coordinator gets SIGTERM, which chance alone would seldom send it.
     preempt_at: Option<Time>,
     is_traced: bool,
@@ -108,10 +109,12 @@ impl World {
         };
         let machines = Vec::from_iter((0..policy.max_hosts + seed as usize % 3).map(machine));
         // The culprit is known only when there is one fault, which is rare among many kinds.
-        let faults = match !is_recoverable && one_in(&mut random, 3) {
+        let has_one_fault = !is_recoverable && one_in(&mut random, 4);
+        let mut faults = match has_one_fault {
             true => vec![pick(&mut random, &[Fault::Freeze, Fault::Partition])],
             false => Vec::from_iter(Fault::ALL.into_iter().filter(|_| one_in(&mut random, 3))),
         };
+        faults.extend(is_recoverable.then_some(Fault::Crash));
         let is_traced = std::env::var_os("SIMULATION_TRACE").is_some();
         if is_traced {
             println!("{policy:?} {program:?}");
@@ -151,6 +154,7 @@ impl World {
             paused_until: Time::ZERO,
             machines,
             faults,
+            has_one_fault,
             is_traced,
         }
     }
@@ -466,6 +470,9 @@ impl World {
         }
         if self.is_traced {
             println!("{now:?} {fault:?} on n{place}, until {until:?} if it lasts");
+        }
+        if self.has_one_fault {
+            self.faults.clear();
         }
         self.around.checker.fault_caused(fault, place, now..until);
         // It may start a generation at once, so the checker hears of it first.

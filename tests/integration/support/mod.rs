@@ -3,6 +3,8 @@
 #[cfg(all(feature = "cli", feature = "tls"))]
 pub mod authority;
 #[cfg(feature = "cli")]
+pub mod job;
+#[cfg(feature = "cli")]
 pub mod process;
 pub mod proxy;
 pub mod raw;

@@ -31,6 +31,7 @@ pub struct Driver {
     state: State,
     disk: Option<Disk<(), ()>>,
     now: Time,
+    next_tick: Time,
     /// It numbers both clients and requests.
     counter: u64,
     /// Those that are alive.
@@ -57,6 +58,7 @@ impl Driver {
             state,
             disk,
             now: Time::ZERO,
+            next_tick: Time::ZERO,
             counter: 0,
             hosts: BTreeMap::new(),
             orders: Vec::new(),
@@ -84,6 +86,7 @@ impl Driver {
 
     fn apply(&mut self, input: Input) -> Option<Response> {
         let output = self.state.apply(self.now, input);
+        self.next_tick = output.next_tick.unwrap_or(self.next_tick);
         for (call, answer) in output.replies {
             match answer.reply() {
                 Reply::Done if call.slot == ORDERS => {
@@ -160,7 +163,13 @@ impl Driver {
     pub fn take(&mut self, step: &Step) {
         match step {
             Step::Wait(time) => {
-                self.now += *time;
+                let end = self.now + *time;
+                // The rules take a tick that is late for a pause.
+                while self.next_tick < end {
+                    self.now = self.now.max(self.next_tick);
+                    self.apply(Input::Tick);
+                }
+                self.now = end;
                 for client in Vec::from_iter(self.hosts.values().map(|it| it.client)) {
                     self.heartbeat(client, None, false);
                 }
@@ -203,11 +212,14 @@ impl Driver {
             Step::End(ending) => self.end_tasks(*ending),
         }
         self.obey();
-        // A deadline may have come nearer, and the rules take a tick that is late for a pause.
-        self.apply(Input::Tick);
-        // The first heartbeat brings the notice, and the second answers it.
-        self.answer_notices();
-        self.answer_notices();
+        // The first heartbeat brings a notice, and the second answers it.
+        let notices = self.notices;
+        if let Some(agent) = self.agents().first() {
+            self.heartbeat(*agent, Some(0), false);
+        }
+        if self.notices > notices {
+            self.answer_notices();
+        }
     }
 
     fn answer_notices(&mut self) {

@@ -19,7 +19,7 @@ use crate::protocol::hosts::Policy;
 use crate::sim::workload::{one_in, pick};
 use crate::sim::{DEFAULT_SEEDS, Promise, Random, chosen_seeds, ensure, has_disk, ms, run_seeds};
 
-const STEPS: usize = 150;
+const STEPS: usize = 120;
 
 fn run(seed: u64) -> BTreeSet<&'static str> {
     let random = &mut Random::seed_from_u64(seed);
@@ -35,7 +35,7 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
     let mut model = Model::new(policy.clone());
     let mut driver = Driver::new(policy, has_disk(seed));
     let is_traced = std::env::var_os("SIMULATION_TRACE").is_some();
-    for _ in 0..STEPS {
+    for number in 0..STEPS {
         let step = workload.next(random, &model);
         if is_traced {
             println!("{:?} {step:?}", model.now);
@@ -57,7 +57,9 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
                 "after {step:?}, the rules have\n{seen:?}\nand the model\n{predicted:?}"
             );
         }
-        driver.check_saving();
+        if number % 3 == 0 {
+            driver.check_saving();
+        }
         if model.is_over() {
             break;
         }

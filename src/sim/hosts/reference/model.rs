@@ -109,7 +109,7 @@ pub struct Model {
     arrivals: u64,
     latest_arrival: Option<Time>,
     fenced_until: Time,
-    is_checkpointed: bool,
+    pub is_checkpointed: bool,
     had_formed: bool,
 }
 

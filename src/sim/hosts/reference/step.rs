@@ -115,6 +115,7 @@ impl Workload {
             let offer = self.offers[random.random_range(0..self.offers.len())].clone();
             let name = offer.name.clone();
             let step = match random.random_range(0..200) {
+                0..=99 if offer.holds_coordinator && model.is_checkpointed => Step::Sigterm(name),
                 0..=29 => Step::Wait(ms(pick(random, &[100, 100, 300, 600, 1000]))),
                 30..=54 => Step::Come {
                     offer,
