@@ -28,6 +28,7 @@
 //! | meet, broadcast, gather and reduce | [`Group`] |
 //! | wait in the background, or cancel a wait | [`Pending`], [`interruptible`] |
 //! | learn why the job failed | [`Error::root_cause`], [`Agent::check`], [`Agent::errors`] |
+//! | keep the blame off a task that only noticed a peer's end | [`Agent::closing`] |
 //! | survive lost tasks, hangs and eviction | [`Agent::live_group`], [`Agent::section`], [`Agent::reached_sync_point`] |
 //! | run the coordinator inside a program | [`Coordinator`] |
 //! | look in on a job, or stop it | [`Store::status`], [`Store::abort`], [`Store::preempt`] |
@@ -96,8 +97,8 @@ pub use cluster::topology::{Device, GlobalDevice, Topology};
 pub use crossbeam_channel;
 pub use error::{Code, Error, Result};
 pub use limits::Limits;
-pub use protocol::Reduction;
 pub use protocol::token::viewer_key;
+pub use protocol::{ClosingStage, Reduction};
 pub use relay::{Relay, RelayBuilder};
 pub use server::{Coordinator, CoordinatorBuilder};
 pub use transport::fork::take_inherited_sockets;

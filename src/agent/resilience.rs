@@ -8,7 +8,8 @@ use std::time::Duration;
 use super::handle::Agent;
 use super::session::Session;
 use crate::error::Result;
-use crate::protocol::{Request, WriteMode};
+use crate::protocol::{ClosingStage, Request, WriteMode};
+use crate::text::clip;
 use crate::transport::fork::Owner;
 
 /// A stretch of work that must end in time. It ends when dropped; see [`Agent::section`].
@@ -27,6 +28,26 @@ impl Agent {
     pub fn claim(&self, key: impl AsRef<str>, value: impl AsRef<[u8]>) -> Result<()> {
         self.member.running()?;
         self.store().write(WriteMode::Claim, key, value.as_ref())
+    }
+
+    /// Keeps a task that fails only because a peer did from being named as the root cause.
+    ///
+    /// When tasks also talk to each other, a peer's sockets may close before the coordinator knows why. So
+    /// call this with [`Sockets`](ClosingStage::Sockets) before you close yours, and with
+    /// [`Failing`](ClosingStage::Failing) before you report an error that a peer's end could have caused.
+    /// `why` is the error in hand, or empty.
+    ///
+    /// If the job fails meanwhile, it returns that root cause. Otherwise it returns words for the task that
+    /// stopped communicating first, if that is another. A task waits for 15 s at most, or for one and a half
+    /// heartbeat timeouts if that is longer.
+    pub fn closing(&self, stage: ClosingStage, why: impl AsRef<str>) -> Result<Option<String>> {
+        let why = clip(why.as_ref().to_owned(), 4 << 10);
+        let first = self
+            .member
+            .running_call()?
+            .wait(Request::Closing { stage, why }, &[])?
+            .payload;
+        Ok((!first.is_empty()).then(|| String::from_utf8_lossy(&first).into_owned()))
     }
 
     /// Fails this task with `DeadlineExceeded` if the guard lives longer than `limit`. It costs no round trip.

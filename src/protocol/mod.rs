@@ -25,7 +25,7 @@ pub use frame::{
 };
 pub use handshake::{Handshake, Hello, SENTINEL_ATTEMPT, SessionParams, VERSIONS};
 pub use reply::{Change, Joined, LateJoin, LiveSet, Reply, split_payload};
-pub use request::{Element, Operation, Reduction, Request, Scope, WriteMode};
+pub use request::{ClosingStage, Element, Operation, Reduction, Request, Scope, WriteMode};
 
 #[cfg(test)]
 mod tests;

@@ -22,6 +22,11 @@ pub enum Request {
     Shutdown,
     Leave,
     HandOver,
+    /// Takes a place in the order of blame. The reply's payload says who stopped first, if another task did.
+    Closing {
+        stage: ClosingStage,
+        why: String,
+    },
     /// Asked by a late joiner about its first step.
     IsSyncPoint {
         step: u64,
@@ -176,6 +181,7 @@ choice!(Request, "request":
     0x17 => HandOver,
     0x18 => IsSyncPoint { step },
     0x19 => Sentinel,
+    0x1a => Closing { stage, why },
     0x20 => Write { mode, key },
     0x21 => Get { key, timeout },
     0x22 => TryGet { key },
@@ -245,6 +251,7 @@ impl Request {
             self,
             Join { .. }
                 | Shutdown
+                | Closing { .. }
                 | LiveGroup { .. }
                 | Round { .. }
                 | Get { .. }
@@ -367,3 +374,18 @@ pub enum Reduction {
     Max,
 }
 choice!(Reduction, "reduction": 0 => Sum, 1 => Min, 2 => Max);
+
+/// How far a task has come in closing its own connections to its peers; see [`Agent::closing`](crate::Agent::closing).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ClosingStage {
+    /// It is about to close them, and may fail or exit later. This does not wait.
+    Sockets,
+    /// It goes on after all, with new ones. This does not wait.
+    Reopened,
+    /// It is about to fail. This waits for every task that began to close before it, and for any that is silent.
+    Failing,
+    /// It is about to exit, perhaps well. This waits only for the earliest task that is still closing.
+    Exiting,
+}
+choice!(ClosingStage, "stage of closing": 0 => Sockets, 1 => Reopened, 2 => Failing, 3 => Exiting);

@@ -52,6 +52,8 @@ pub enum Wait {
     /// Keys, or an item of a queue.
     Store,
     Lock,
+    /// The peers that may be to blame for the failure that it is about to report.
+    Blame,
     /// A host's next order.
     Order,
     /// The next changes of a watch.

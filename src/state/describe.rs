@@ -14,7 +14,6 @@ use super::sessions::{Session, WaitingCall};
 use super::store::Store;
 use crate::cluster::task::TaskStatus;
 use crate::error::Error;
-use crate::limits::heartbeat_interval;
 use crate::status::{
     Activity, BRIEF_WAIT, ClusterPhase, Condition, Counters, OpenWait, Status, StoreWait,
     TaskReport,
@@ -64,6 +63,7 @@ impl View<'_> {
             Wait::Round => Some(format!("at {}", self.rounds.describe(waiting.call)?)),
             Wait::Store => self.store.describe(waiting.call),
             Wait::Lock => self.locks.describe(waiting.call),
+            Wait::Blame => Some("to see whether a peer has failed first".to_owned()),
             Wait::Watch | Wait::Order => None,
         }
     }
@@ -99,7 +99,7 @@ impl View<'_> {
             let text = format!("cut off with the relay on {}", Printable(host));
             return activity(Condition::Silent, &text, Some(silence));
         }
-        if silence > heartbeat_interval(self.config.heartbeat_timeout) * 3 / 2 {
+        if sessions.is_silent(self.context.now, client) {
             return activity(Condition::Silent, "silent", Some(silence));
         }
         let calls = sessions.waiting_calls(client);

@@ -1,7 +1,7 @@
 //! The coordinator's rules, with no clock, thread, lock, socket or random number.
 //!
 //! [`State::apply`] is the one way in, and its [`Output`] the one way out. The rules themselves
-//! are in six parts, each of which keeps its fields private:
+//! are in seven parts, each of which keeps its fields private:
 //!
 //! | Part | Decides | Reads |
 //! |---|---|---|
@@ -10,6 +10,7 @@
 //! | `rounds` | barriers, collectives and live groups | `membership` |
 //! | `store` | keys, queues and watches | `sessions` |
 //! | `locks` | who holds each lock, and when a lost holder's is free | `sessions` |
+//! | `blame` | when a task that is about to fail may go ahead | `sessions`, `membership` |
 //! | `hosts` | which hosts run the tasks, and when the job restarts or ends | `sessions`, `membership` |
 //!
 //! No part changes another. This file and `requests` give each input to its part, `tick` fires their
@@ -17,6 +18,7 @@
 //! gives arrivals to `stragglers`. Neither of those decides anything. `saving` serves a state directory.
 
 mod answer;
+mod blame;
 mod call;
 mod config;
 mod deadlines;
@@ -43,6 +45,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::answer::Answer;
+use self::blame::BlameOrder;
 use self::call::Wait;
 pub use self::call::{CallId, ClientId, Time};
 pub use self::config::Config;
@@ -75,6 +78,7 @@ pub struct State {
     rounds: Rounds,
     store: Store,
     locks: Locks,
+    blame: BlameOrder,
     /// Only in a job whose tasks are started by hosts.
     hosts: Option<Hosts>,
     /// Leaves out the coordinator's own pauses, during which no client could have been heard.
@@ -115,6 +119,7 @@ impl State {
             rounds: Rounds::new(config.clone(), budget.clone()),
             store: Store::new(config.limits.clone(), budget.clone()),
             locks: Locks::new(config.clone(), budget.clone()),
+            blame: BlameOrder::new(config.heartbeat_timeout),
             history: History::new(config.started_at),
             latest_dead: Subject::default(),
             stragglers: Stragglers::new(config.clone()),
@@ -290,6 +295,19 @@ impl State {
             budget: &self.budget,
         };
         decide(&mut self.membership, context)
+    }
+
+    /// The same for the order of blame.
+    fn ask_blame<T>(
+        &mut self,
+        ask: impl FnOnce(&mut BlameOrder, Context<'_>, &Membership) -> T,
+    ) -> T {
+        let context = Context {
+            now: self.now,
+            sessions: &self.sessions,
+            budget: &self.budget,
+        };
+        ask(&mut self.blame, context, &self.membership)
     }
 
     fn heartbeat(

@@ -106,6 +106,9 @@ impl State {
             Request::HandOver => {
                 self.decide(|membership, context| membership.hand_over(context, caller))
             }
+            Request::Closing { stage, why } => self.ask_blame(|blame, context, membership| {
+                blame.handle(context, membership, caller, stage, &why)
+            }),
             Request::Abort { message } => {
                 self.config.require_job()?;
                 self.abort(&message);

@@ -43,6 +43,7 @@ impl State {
                 let answer = cancelled_by_shutdown().into();
                 self.end_waits(client, &answer, |wait| wait != Wait::Shutdown);
                 self.store.release_claims(client);
+                self.blame.remove(self.now, client);
                 self.rounds
                     .task_done(&self.membership, rank, &name, Departure::ShuttingDown);
             }
@@ -88,6 +89,7 @@ impl State {
             Change::JoinedLate { .. } | Change::ExitedUnformed { .. } => {}
             Change::Formed { generation, .. } => {
                 self.rounds.begin_generation();
+                self.blame.begin_generation();
                 self.store.begin_generation(generation);
                 self.ask_hosts(Hosts::take_formation);
                 self.output.events.push(Event::Formed { generation });
@@ -152,6 +154,9 @@ impl State {
         for (call, answer) in self.locks.take_completed() {
             self.reply(call, answer);
         }
+        for (call, answer) in self.blame.take_completed() {
+            self.reply(call, answer);
+        }
         for (call, answer) in self.store.take_completed() {
             self.reply(call, answer);
         }
@@ -186,6 +191,7 @@ impl State {
             Wait::Round => self.rounds.withdraw(call),
             Wait::Store | Wait::Watch => self.store.withdraw(call),
             Wait::Lock => self.locks.withdraw(call),
+            Wait::Blame => self.blame.withdraw(call),
             Wait::Order => _ = self.ask_hosts(|hosts, _| hosts.withdraw(call)),
         }
     }
@@ -215,6 +221,7 @@ impl State {
         if let Some(refusal) = self.sessions.end(client, refusal) {
             self.end_waits(client, &refusal.into(), |_| true);
             self.store.release(client);
+            self.blame.remove(self.now, client);
             self.locks.let_lapse(&self.sessions, client);
         }
     }
@@ -260,6 +267,7 @@ impl State {
             + self.rounds.waiting_count()
             + self.store.waiting_count()
             + self.locks.waiting_count()
+            + self.blame.waiting_count()
             + self.hosts.as_ref().map_or(0, |hosts| hosts.waiting_count());
         assert_eq!(
             held,
@@ -279,6 +287,7 @@ impl State {
             ("a watcher", self.store.watch_count() > 0),
             ("a claim", self.store.has_claims()),
             ("a lock", !self.locks.is_empty()),
+            ("a place in the order of blame", !self.blame.is_empty()),
         ];
         kinds
             .into_iter()

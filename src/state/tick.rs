@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::State;
+use super::blame::BlameOrder;
 use super::call::{ClientId, Time};
 use super::hosts::Hosts;
 use super::membership::Membership;
@@ -20,6 +21,7 @@ impl State {
         }
         self.locks.release_lapsed(self.now, &self.sessions);
         self.route_hosts();
+        self.ask_blame(BlameOrder::review);
         let until_deadline = self.next_deadline().saturating_sub(self.now);
         self.clock.promise(
             self.real_now,
@@ -45,6 +47,7 @@ impl State {
         self.next_timeout()
             .min(self.sessions.next_expiry())
             .min(self.locks.next_lapse())
+            .min(self.blame.next_deadline())
             .min(self.hosts.as_ref().map_or(Time::MAX, Hosts::next_deadline))
     }
 

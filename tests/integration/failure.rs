@@ -370,3 +370,19 @@ fn an_outcome_decided_before_a_failure_is_still_delivered() {
         (Ok(()), Aborted)
     );
 }
+
+#[test]
+fn a_task_that_only_noticed_a_peer_closing_is_not_blamed() {
+    use coordination_service::ClosingStage::{Failing, Sockets};
+
+    let (coordinator, [culprit, victim]) = cluster();
+    assert_eq!(culprit.closing(Sockets, "bad batch"), Ok(None));
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| victim.closing(Failing, "broken pipe"));
+        await_parked(&coordinator, 1);
+        assert_eq!(culprit.closing(Failing, "bad batch"), Ok(None));
+        culprit.report_error(DataLoss, "bad batch").unwrap();
+        let error = waiting.join().unwrap().unwrap_err();
+        assert_eq!(error.origin(), Some(culprit.task()));
+    });
+}

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{process, ptr};
 
-use coordination_service::{Agent, AgentBuilder, Code, Error, Result, Section, TaskId};
+use coordination_service::{
+    Agent, AgentBuilder, ClosingStage, Code, Error, Result, Section, TaskId,
+};
 
 use crate::arguments::{output, required, seconds, text};
 use crate::boundary::{attempt, contain, number_of};
@@ -227,6 +229,37 @@ pub unsafe extern "C" fn coord_agent_report_error(
     message: *const c_char,
 ) -> Option<Box<coord_error>> {
     attempt(|| unsafe { agent_of(agent)?.report_error(code_of(code)?, text(message, "message")?) })
+}
+
+/// Says that this task is about to close its own connections to its peers. A peer that then fails waits for
+/// this task's end, and so is not blamed for it. With `is_closing` false, it says that the task goes on after all.
+#[must_use]
+#[unsafe(no_mangle)]
+pub extern "C" fn coord_agent_set_closing(
+    agent: Option<&coord_agent>,
+    is_closing: bool,
+) -> Option<Box<coord_error>> {
+    let stage = if is_closing {
+        ClosingStage::Sockets
+    } else {
+        ClosingStage::Reopened
+    };
+    attempt(|| agent_of(agent)?.closing(stage, "").map(drop))
+}
+
+/// Call it before reporting an error that a peer's end could have caused. It waits for the tasks that began to
+/// close before this one, and for any that is silent. If one of those fails the job, that is the error.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coord_agent_wait_before_failing(
+    agent: Option<&coord_agent>,
+    why: *const c_char,
+) -> Option<Box<coord_error>> {
+    attempt(|| unsafe {
+        agent_of(agent)?
+            .closing(ClosingStage::Failing, text(why, "why")?)
+            .map(drop)
+    })
 }
 
 /// Waits until every task has reached the barrier `id`, which can be used once. The first caller sets the

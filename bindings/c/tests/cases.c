@@ -270,6 +270,7 @@ static void bad_arguments(void) {
     INVALID(coord_group_all_reduce_i64(world, "r", &number, SIZE_MAX / 8, COORD_SUM, 1), "impossible");
     INVALID(coord_agent_section(agent, "s", NAN, &section), "`limit` is NaN");
     INVALID(coord_agent_report_error(agent, COORD_OK, "fine"), "`code` is 0");
+    INVALID(coord_agent_wait_before_failing(agent, NULL), "`why` is NULL");
     INVALID(coord_agent_on_failure(agent, NULL, NULL), "`callback` is NULL");
     INVALID(coord_agent_shutdown(NULL), "`agent` is NULL");
 
@@ -420,6 +421,8 @@ static void reports(void) {
         coord_bytes *value;
         OK(coord_store_get(store, "joined", LONG, &value));
         coord_bytes_free(value);
+        OK(coord_agent_set_closing(agent, true));
+        OK(coord_agent_wait_before_failing(agent, "bad batch"));
         OK(coord_agent_report_error(agent, COORD_DATA_LOSS, "bad\nbatch"));
     } else {
         OK(coord_store_set(store, "joined", "", 0));

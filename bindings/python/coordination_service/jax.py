@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from . import Agent, Error
-from ._blame import BlameOrder, hold_back_uncaught
+from ._blame import closing, hold_back_uncaught
 from ._job import process_agent
 from ._native import _end_agents, _is_clean_status
 
@@ -76,7 +76,6 @@ def _default_devices(agent: Agent) -> list[int] | None:
 
 def _watch_for_the_end(agent: Agent) -> None:
     """JAX's exit handler waits minutes for the other tasks, so a failure must be reported before it, and skip it."""
-    order = BlameOrder(agent, "jax/first-to-fail")
     pid = os.getpid()
     status = 1
 
@@ -88,7 +87,7 @@ def _watch_for_the_end(agent: Agent) -> None:
         if isinstance(request.code, int):
             status = request.code
             how = f"it exited with code {status}"
-        order.wait_before_failing(request)
+        closing(agent, "failing", request)
         with suppress(Error):
             agent.report_error(how)
 
@@ -107,7 +106,7 @@ def _watch_for_the_end(agent: Agent) -> None:
         # A task that hosts the coordinator must still let the others hear why.
         os._exit(_end_agents(status))
 
-    hold_back_uncaught(order.wait_before_failing)
+    hold_back_uncaught(lambda error: closing(agent, "failing", error))
     _on_system_exit(report_exit)
     # Handlers run last to first, and importing JAX has registered its own.
     atexit.register(exit_if_failed)

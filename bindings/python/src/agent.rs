@@ -251,6 +251,24 @@ impl Agent {
         self.depart(py, service::Agent::hand_over)
     }
 
+    /// Takes a place in the order of blame. `stage` is `sockets`, `reopened`, `failing` or `exiting`.
+    #[pyo3(signature = (stage, why=""))]
+    fn closing(&self, py: Python<'_>, stage: &str, why: &str) -> PyResult<Option<String>> {
+        let stage = match stage.trim().to_lowercase().as_str() {
+            "sockets" => service::ClosingStage::Sockets,
+            "reopened" => service::ClosingStage::Reopened,
+            "failing" => service::ClosingStage::Failing,
+            "exiting" => service::ClosingStage::Exiting,
+            _ => {
+                let fault = format!(
+                    "the stage is {stage:?}, but must be sockets, reopened, failing or exiting"
+                );
+                return Err(pyo3::exceptions::PyValueError::new_err(fault));
+            }
+        };
+        blocking(py, || self.0.closing(stage, why))
+    }
+
     /// Fails this task, and with it the cluster, with an exception or a message as the root cause.
     fn report_error(&self, error: &Object<'_>) -> PyResult<()> {
         let report = as_report(error)?;

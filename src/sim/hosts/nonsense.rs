@@ -9,7 +9,7 @@ use crate::budget::Payload;
 use crate::cluster::task::TaskId;
 use crate::protocol::hosts::{ExitKind, Offer, Policy, Report};
 use crate::protocol::sync_point::Proposal;
-use crate::protocol::{Heartbeat, Request};
+use crate::protocol::{ClosingStage, Heartbeat, Request};
 use crate::sim::workload::one_in;
 use crate::sim::{Random, chosen_seeds, hello, ms, run_seeds};
 use crate::state::{CallId, Config, Input, State, Time};
@@ -93,6 +93,10 @@ fn request(random: &mut Random, state: &State, is_task: bool) -> Request {
                 Request::Shutdown,
                 Request::Leave,
                 Request::HandOver,
+                Request::Closing {
+                    stage: ClosingStage::Failing,
+                    why: "é".repeat(2000),
+                },
             ],
         ),
         2..=3 => Request::NextOrder,

@@ -9,7 +9,7 @@ use super::client::Client;
 use crate::cluster::ranks::RankSet;
 use crate::cluster::task::TaskId;
 use crate::protocol::hosts::Placement;
-use crate::protocol::{Operation, Reply, Request, Scope};
+use crate::protocol::{ClosingStage, Operation, Reply, Request, Scope};
 use crate::sim::ms;
 use crate::sim::workload::{one_in, pick};
 use crate::state::Time;
@@ -162,6 +162,9 @@ impl Task {
                 return Some(Exit::Finished);
             }
             Some((Request::Shutdown, _)) => return Some(Exit::Checkpointed),
+            Some((Request::Closing { .. }, _)) => {
+                client.call(around, 0, Request::Shutdown);
+            }
             Some((Request::HandOver, _)) => return Some(Exit::HandedOver),
             Some((Request::Join { .. }, Ok(answer))) => {
                 if let Reply::Joined(joined) = answer.reply() {
@@ -217,7 +220,13 @@ impl Task {
             self.is_stopping = habit == Habit::Stops;
         }
         let request = match self.is_stopping || self.step == around.steps {
-            true => Request::Shutdown,
+            true => Request::Closing {
+                stage: pick(
+                    &mut around.random,
+                    &[ClosingStage::Exiting, ClosingStage::Failing],
+                ),
+                why: String::new(),
+            },
             false if around.program.is_recoverable && one_in(&mut around.random, 40) => {
                 Request::HandOver
             }
@@ -232,7 +241,7 @@ impl Task {
                 timeout: TIMEOUT,
             },
         };
-        self.is_at_work = !matches!(request, Request::Shutdown | Request::HandOver);
+        self.is_at_work = !matches!(request, Request::Closing { .. } | Request::HandOver);
         client.call(around, 0, request);
         None
     }

@@ -276,6 +276,7 @@ impl Model {
                 Outcome::done()
             }
             Request::Drain { .. }
+            | Request::Closing { .. }
             | Request::Enlist { .. }
             | Request::EnlistJobs { .. }
             | Request::NextOrder

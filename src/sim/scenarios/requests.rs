@@ -6,7 +6,9 @@ use crate::cluster::layout::{Layout, parse_jobs};
 use crate::cluster::ranks::RankSet;
 use crate::cluster::topology::Device;
 use crate::error::Code;
-use crate::protocol::{Element, Operation, Reduction, Request, Scope, WriteMode, encode};
+use crate::protocol::{
+    ClosingStage, Element, Operation, Reduction, Request, Scope, WriteMode, encode,
+};
 use crate::text::parse_duration;
 
 /// The words of a command: the plain ones, and the options, which are written `name=value`.
@@ -77,6 +79,15 @@ pub fn parse(words: &Words<'_>, host: &str, pid: u32) -> (Request, Vec<u8>) {
         ["shutdown"] => Request::Shutdown,
         ["leave"] => Request::Leave,
         ["hand-over"] => Request::HandOver,
+        ["closing", stage, ref why @ ..] => Request::Closing {
+            stage: match stage {
+                "sockets" => ClosingStage::Sockets,
+                "reopened" => ClosingStage::Reopened,
+                "failing" => ClosingStage::Failing,
+                _ => ClosingStage::Exiting,
+            },
+            why: why.join(" "),
+        },
         ["tasks"] => Request::TaskStates {
             ranks: words.ranks(),
         },

@@ -176,6 +176,15 @@ impl Sessions {
         clients
     }
 
+    /// Whether a client may have died: its connection or its relay has gone, or a heartbeat is overdue.
+    pub fn is_silent(&self, now: Time, client: ClientId) -> bool {
+        let overdue = crate::limits::heartbeat_interval(self.config.heartbeat_timeout) * 3 / 2;
+        self.get(client).is_some_and(|session| {
+            let is_cut_off = session.is_closed() || session.host_of_lost_relay().is_some();
+            is_cut_off || now.saturating_sub(session.last_heard()) > overdue
+        })
+    }
+
     /// Whether the client is known, and still has its control connection.
     pub fn is_connected(&self, client: ClientId) -> bool {
         self.get(client).is_some_and(|session| !session.is_cut)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import coordination_service as service
 
-from .._blame import BlameOrder, hold_back_uncaught
+from .._blame import closing, hold_back_uncaught
 from .._job import process_agent
 from ._store import Store
 
@@ -21,7 +21,8 @@ _AGENT_MODES = ("1", "true", "yes", "on")
 # The process that has taken part in a rendezvous, and in how many.
 _pid: int | None = None
 _count = 0
-_order: BlameOrder | None = None
+# The agent whose end is watched for.
+_watched: service.Agent | None = None
 
 
 def is_for_the_job(url: str, job_size: str | None) -> bool:
@@ -69,7 +70,7 @@ def _as_client(url: str, timeout: timedelta) -> Rendezvous:
 
 
 def _as_task(agent: service.Agent, rank: int | None, size: int | None, timeout: timedelta) -> Rendezvous:
-    global _order
+    global _watched
     if size not in (None, agent.world_size):
         raise ValueError(
             f"world_size is {size}, but the job's size is {agent.world_size}; "
@@ -80,12 +81,11 @@ def _as_task(agent: service.Agent, rank: int | None, size: int | None, timeout: 
     if rank >= agent.world_size:
         raise ValueError(f"rank is {rank}, but the job's size is {agent.world_size}")
     scope = f"torch/{_next_scope()}"
-    key = f"{scope}/first-to-close"
-    if _order is not None and _order.is_usable():
-        _order.start_again(key)
+    if _watched is not None and _watched.state == "running":
+        closing(_watched, "reopened")
     else:
-        _order = BlameOrder(agent, key)
-        _watch_for_the_end(_order)
+        _watched = agent
+        _watch_for_the_end(agent)
     return Store(agent.store().scoped(f"{scope}/store"), timeout=timeout), rank, agent.world_size
 
 
@@ -99,10 +99,10 @@ def _next_scope() -> str:
     return f"init-{_count}"
 
 
-def _watch_for_the_end(order: BlameOrder) -> None:
+def _watch_for_the_end(agent: service.Agent) -> None:
     """Covers the three ways in which a task stops communicating: destroying the group, raising, and exiting."""
-    hold_back_uncaught(order.wait_before_failing)
-    atexit.register(order.wait_before_exit)
+    hold_back_uncaught(lambda error: closing(agent, "failing", error))
+    atexit.register(closing, agent, "exiting")
 
     # `destroy_process_group` calls this first, and may itself have been imported by name already.
     torchs_shutdown = getattr(dist.ProcessGroup, "shutdown", None)
@@ -111,10 +111,8 @@ def _watch_for_the_end(order: BlameOrder) -> None:
 
     def shutdown(self: dist.ProcessGroup) -> None:
         if self is dist.group.WORLD:
-            if isinstance(error := sys.exception(), Exception):
-                order.wait_before_failing(error)
-            else:
-                order.announce_closing()
+            error = sys.exception()
+            closing(agent, "failing" if isinstance(error, Exception) else "sockets", error)
         torchs_shutdown(self)
 
     dist.ProcessGroup.shutdown = shutdown  # type: ignore[method-assign]
