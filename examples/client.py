@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 
+VERSION = 2
 TIMEOUT = struct.pack(">Q", 60_000_000)
 
 # An optional field starts with one of these.
@@ -92,7 +93,7 @@ class Client:
         connection = socket.create_connection(self.address, timeout=10)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.attempt += 1
-        hello = HELLO + b"COORD" + struct.pack(">HH", 1, 1) + secrets.token_bytes(16)
+        hello = HELLO + b"COORD" + struct.pack(">HH", VERSION, VERSION) + secrets.token_bytes(16)
         hello += self.caller + slot + struct.pack(">Q", self.attempt) + self.resume
         params = self.shake_hands(connection, hello)
         _version, coordinator, session_id, heartbeat_timeout = struct.unpack_from(">HQQQ", params)

@@ -6,17 +6,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crate::cluster::layout::parse_jobs;
-use crate::protocol::Request;
 use crate::text::{Printable, parse_duration, parse_size};
 use crate::transport::address::Address;
-pub use crate::viewer_key;
-use crate::{AgentBuilder, Result, Store, TaskId};
-
-/// The status as the coordinator sends it, in either of the wire's two forms.
-pub fn status(store: &Store, json: bool) -> Result<String> {
-    let text = store.ask(Request::Status { json }, &[])?;
-    Ok(String::from_utf8_lossy(&text).into_owned())
-}
+use crate::{AgentBuilder, TaskId};
 
 /// Replaces the system's resolver.
 pub fn with_resolver(

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use coordination_service::{Agent, Coordinator, Result, internal};
+use coordination_service::{Agent, Coordinator, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const TASKS: usize = 256;
@@ -76,7 +76,7 @@ fn many_agents_leave_nothing_behind() {
         run_agents(&address, 0..TASKS / 2);
         assert!(second.wait().unwrap().success());
         coordinator.wait().unwrap();
-        let status = internal::status(&coordinator.store(), true).unwrap();
+        let status = coordinator.store().status().unwrap().to_json();
         assert!(
             status.contains("\"parked_calls\":0") && status.contains("\"waits\":[]"),
             "{status}"

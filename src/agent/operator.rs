@@ -11,7 +11,7 @@ impl Store {
     /// What the cluster and each of its tasks are doing. Its cost grows with the number of tasks.
     pub fn status(&self) -> Result<Status> {
         let json = self.ask(Request::Status { json: true }, &[])?;
-        Status::from_json(String::from_utf8_lossy(&json).into_owned())
+        Status::from_json(&String::from_utf8_lossy(&json))
     }
 
     /// The [history](Status::history) so far, and then each entry as it is made.

@@ -60,14 +60,11 @@ fn running_pair() -> (Coordinator, [Agent; 2]) {
     (coordinator, agents)
 }
 
-/// Welcomes a control and a call connection, and then neither reads nor writes until `body` ends.
-fn with_frozen_coordinator(body: impl FnOnce(&Store)) {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap();
+fn welcome(version: u16) -> Vec<u8> {
     let params = SessionParams {
         recovery_timeout: Duration::ZERO,
         is_relay: false,
-        version: 1,
+        version,
         incarnation: 1,
         session_id: 1,
         heartbeat_timeout: LONG,
@@ -76,10 +73,38 @@ fn with_frozen_coordinator(body: impl FnOnce(&Store)) {
         key_bytes: 1 << 10,
         calls_in_flight: 1,
     };
-    let welcome = small_frame(&Handshake::Welcome {
+    small_frame(&Handshake::Welcome {
         proof: None,
         params,
+    })
+}
+
+#[test]
+fn a_welcome_of_another_version_is_refused() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let server = thread::spawn(move || {
+        let (mut socket, _) = listener.accept().unwrap();
+        let _: Hello = FrameReader::default().message(&mut socket, 4096).unwrap();
+        std::io::Write::write_all(&mut socket, &welcome(3)).unwrap();
+        socket
     });
+    let refusal = Store::connect(address).unwrap_err().to_string();
+    for words in [
+        "speaks version 2",
+        "coordinator version 3",
+        "install the same",
+    ] {
+        assert!(refusal.contains(words), "{refusal}");
+    }
+    server.join().unwrap();
+}
+
+/// Welcomes a control and a call connection, and then neither reads nor writes until `body` ends.
+fn with_frozen_coordinator(body: impl FnOnce(&Store)) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let welcome = welcome(crate::protocol::VERSION);
     let server = thread::spawn(move || {
         [(); 2].map(|()| {
             let (mut socket, _) = listener.accept().unwrap();

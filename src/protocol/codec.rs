@@ -204,15 +204,16 @@ impl<A: Wire, B: Wire> Wire for (A, B) {
 
 /// Encodes a struct as the listed fields, in that order.
 ///
-/// Those after `version 2` are left out together if all have their defaults, as version 1 needs.
+/// The fields after `optional` are left out together if all have their defaults, so such a record must end
+/// its message. The field after `left out` is never encoded.
 macro_rules! record {
-    ($name:ident: $($field:ident),+; version 2: $($later:ident),+) => {
+    ($name:ident: $($field:ident),+; optional: $($optional:ident),+) => {
         impl $crate::protocol::Wire for $name {
             fn put(&self, out: &mut Vec<u8>) {
                 $($crate::protocol::Wire::put(&self.$field, out);)+
                 let plain = $name::default();
-                if $(self.$later != plain.$later)||+ {
-                    $($crate::protocol::Wire::put(&self.$later, out);)+
+                if $(self.$optional != plain.$optional)||+ {
+                    $($crate::protocol::Wire::put(&self.$optional, out);)+
                 }
             }
 
@@ -222,7 +223,7 @@ macro_rules! record {
                     ..$name::default()
                 };
                 if !input.is_empty() {
-                    $(record.$later = $crate::protocol::Wire::take(input)?;)+
+                    $(record.$optional = $crate::protocol::Wire::take(input)?;)+
                 }
                 Ok(record)
             }

@@ -65,7 +65,7 @@ pub struct Heartbeat {
     /// Absent until the client first asks for a lock.
     pub locks: Option<LockReport>,
 }
-record!(Heartbeat: probe, cancels, acks, sections, proposal, report, goodbye; version 2: spans, locks);
+record!(Heartbeat: probe, cancels, acks, sections, proposal, report, goodbye; optional: spans, locks);
 
 /// The coordinator's answer to a heartbeat, also sent unasked when it has news.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -81,4 +81,4 @@ pub struct HeartbeatResponse {
     /// That of the heartbeat which this answers, if it has renewed the client's lease. Otherwise 0.
     pub stamp: u64,
 }
-record!(HeartbeatResponse: probe, agreement, failure, closed; version 2: stamp);
+record!(HeartbeatResponse: probe, agreement, failure, closed; optional: stamp);

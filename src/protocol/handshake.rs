@@ -4,21 +4,19 @@ use std::time::Duration;
 
 use super::codec::{Wire, choice, malformed, record};
 use crate::cluster::task::TaskId;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 use crate::protocol::token::Proof;
 
 /// The tag of a hello and the magic number, which every version of the protocol starts with.
 pub const MAGIC: [u8; 6] = *b"\x01COORD";
-/// The oldest and the newest version that this release speaks.
-pub const VERSIONS: (u16, u16) = (1, 2);
+/// The one version of the protocol that this program speaks.
+pub const VERSION: u16 = 2;
 
 /// The attempt number of a connection that is to be a sentinel. It is too low to replace any other.
 pub const SENTINEL_ATTEMPT: u64 = 0;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hello {
-    /// The oldest and newest versions that the client speaks.
-    pub versions: (u16, u16),
     pub nonce: [u8; 16],
     pub run_id: String,
     /// The client's incarnation.
@@ -32,18 +30,28 @@ pub struct Hello {
     pub resume: Option<(u64, u64)>,
 }
 
-impl Hello {
-    /// The newest version that both ends speak.
-    pub fn common_version(&self) -> u16 {
-        let ((_, theirs), (_, ours)) = (self.versions, VERSIONS);
-        theirs.min(ours)
+/// Refuses a peer that does not speak this program's version. Each end is given by its range of versions.
+pub fn check_versions(client: (u16, u16), coordinator: (u16, u16)) -> Result<()> {
+    let speaks_ours = |(oldest, newest)| (oldest..=newest).contains(&VERSION);
+    if speaks_ours(client) && speaks_ours(coordinator) {
+        return Ok(());
     }
+    let [client, coordinator] =
+        [client, coordinator].map(|(oldest, newest)| match oldest == newest {
+            true => format!("version {oldest}"),
+            false => format!("versions {oldest} to {newest}"),
+        });
+    Err(error!(
+        InvalidArgument,
+        "the client speaks {client} of the protocol, and the coordinator {coordinator}; \
+         install the same release of coordination-service at both ends"
+    ))
 }
 
 impl Wire for Hello {
     fn put(&self, out: &mut Vec<u8>) {
         MAGIC.put(out);
-        self.versions.put(out);
+        (VERSION, VERSION).put(out);
         self.nonce.put(out);
         self.run_id.put(out);
         self.client.put(out);
@@ -58,15 +66,8 @@ impl Wire for Hello {
             return Err(malformed("the first frame is not a hello"));
         }
         let (oldest, newest): (u16, u16) = Wire::take(input)?;
-        let (our_oldest, our_newest) = VERSIONS;
-        if oldest.max(our_oldest) > newest.min(our_newest) {
-            return Err(crate::error::error!(
-                InvalidArgument,
-                "no common protocol version: the client speaks {oldest} to {newest}, and the coordinator {our_oldest} to {our_newest}"
-            ));
-        }
+        check_versions((oldest, newest), (VERSION, VERSION))?;
         let hello = Hello {
-            versions: (oldest, newest),
             nonce: Wire::take(input)?,
             run_id: Wire::take(input)?,
             client: Wire::take(input)?,
@@ -75,7 +76,7 @@ impl Wire for Hello {
             attempt: Wire::take(input)?,
             resume: Wire::take(input)?,
         };
-        if newest > our_newest {
+        if newest > VERSION {
             // Later versions may append fields.
             *input = &[];
         }
@@ -101,7 +102,7 @@ pub struct SessionParams {
     /// The peer is a relay, whose end says nothing of the coordinator.
     pub is_relay: bool,
 }
-record!(SessionParams: version, incarnation, session_id, heartbeat_timeout, reconnect_grace, value_bytes, key_bytes, calls_in_flight; version 2: recovery_timeout, is_relay);
+record!(SessionParams: version, incarnation, session_id, heartbeat_timeout, reconnect_grace, value_bytes, key_bytes, calls_in_flight; optional: recovery_timeout, is_relay);
 
 impl SessionParams {
     /// What to call the peer in a message.

@@ -10,8 +10,6 @@ use crate::error::Error;
 /// The slots that make a hello the start of a link's lane, and not of a client's connection.
 pub const MAIN_LANE: u32 = u32::MAX;
 pub const BULK_LANE: u32 = u32::MAX - 1;
-/// The first version of the protocol that has links.
-pub const LINK_VERSION: u16 = 2;
 /// The most that the fields of a link's message may take.
 pub const MESSAGE_BYTES: usize = 32 << 20;
 /// The most clients whose heartbeats or requests one message may carry, which bounds its time under a lock.

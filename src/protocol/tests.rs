@@ -77,11 +77,12 @@ fn round_trip<T: Wire + Debug>(name: &str, frame: &[u8]) {
         frame,
         "{name}"
     );
-    // Without its fields from version 2, a control message is one of version 1.
+    // Only a message with optional fields may end early.
     for end in 0..fields.len() {
         if let Ok(shorter) = decode::<T>(&fields[..end]) {
-            let is_version_1 = name.starts_with("Heartbeat") && encode(&shorter) == fields[..end];
-            assert!(is_version_1, "{name} decodes when cut short");
+            let lacks_only_those =
+                name.starts_with("Heartbeat") && encode(&shorter) == fields[..end];
+            assert!(lacks_only_those, "{name} decodes when cut short");
         }
     }
     assert!(
@@ -105,7 +106,7 @@ fn every_example_decodes_and_encodes_again() {
             "hello" => round_trip::<Hello>(name, &frame),
             "handshake" => round_trip::<Handshake>(name, &frame),
             "heartbeat" => round_trip::<Heartbeat>(name, &frame),
-            // Cut short at the right place, it is a heartbeat of version 1.
+            // Cut short before its spans, it is a heartbeat too.
             "heartbeat-2" => {
                 let heartbeat: Heartbeat = decode(&frame[8..]).unwrap();
                 assert_eq!(small_frame(&heartbeat), frame);
@@ -172,12 +173,22 @@ fn the_examples_proofs_are_right() {
 }
 
 #[test]
-fn a_later_version_may_append_to_the_hello() {
-    let hello = Hello {
-        versions: (1, u16::MAX),
-        ..decode(&examples()[0].frame[8..]).unwrap()
+fn a_hello_is_taken_if_its_range_has_this_version() {
+    let fields = &examples()[0].frame[8..];
+    let offering = |oldest: u16, newest: u16, appended: &[u8]| {
+        let range = encode(&(oldest, newest));
+        decode::<Hello>(&[&fields[..6], &range, &fields[10..], appended].concat())
     };
-    assert_eq!(decode(&[encode(&hello), vec![1, 2, 3]].concat()), Ok(hello));
+    let hello = Ok(decode(fields).unwrap());
+    assert_eq!(offering(1, 2, &[]), hello);
+    // A later version may append fields.
+    assert_eq!(offering(2, u16::MAX, &[1, 2, 3]), hello);
+    for (oldest, newest, theirs) in [(1, 1, "version 1 "), (3, 4, "versions 3 to 4 ")] {
+        let refusal = offering(oldest, newest, &[]).unwrap_err().to_string();
+        for words in [theirs, "the coordinator version 2", "install the same"] {
+            assert!(refusal.contains(words), "{refusal}");
+        }
+    }
 }
 
 proptest! {

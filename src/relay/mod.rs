@@ -97,7 +97,7 @@ impl Relay {
         self.address
     }
 
-    /// Why it has never had a link, if waiting will not help: a wrong token, say, or an older coordinator.
+    /// Why it has never had a link, if waiting will not help: a wrong token, say.
     ///
     /// It goes on trying all the same, and gives this error to the clients that come meanwhile.
     pub fn refusal(&self) -> Option<Error> {

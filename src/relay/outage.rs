@@ -1,25 +1,18 @@
 //! What a relay tells its clients about waiting: for the relay, and for a coordinator that it cannot reach.
 
-use std::time::Duration;
-
 use crate::error::{Code, Error, Reason, Result, error};
 use crate::protocol::{Hello, SessionParams};
 
 /// Makes the coordinator's parameters those of a client that must outlast a restart of this relay.
 pub fn with_patience(mut params: SessionParams, hello: &Hello) -> SessionParams {
     let timeout = params.heartbeat_timeout;
-    params.version = hello.common_version();
-    params.is_relay = params.version >= 2;
-    if params.version < 2 {
-        // These may be a link's, and a client of version 1 refuses a field that it does not know.
-        params.recovery_timeout = Duration::ZERO;
-    }
-    if params.version >= 2 && (hello.task.is_some() || hello.is_for_link()) {
+    params.is_relay = true;
+    if hello.task.is_some() || hello.is_for_link() {
         // Its last response may be half a timeout older than the relay's end.
         let patience = timeout.saturating_add(timeout / 2);
         params.recovery_timeout = params.recovery_timeout.max(patience);
     } else {
-        // A host would take a recovery timeout for a state directory, and version 1 has none.
+        // On the wire, a recovery timeout tells a host to keep its tasks for a coordinator that may come back.
         params.reconnect_grace = params.reconnect_grace.max(timeout);
     }
     params

@@ -88,9 +88,7 @@ impl Router {
             is_known
         };
         match message {
-            Up::Attach { mut hello } => {
-                // The fields that a later version adds are not passed on.
-                hello.versions = (hello.common_version(), hello.common_version());
+            Up::Attach { hello } => {
                 self.dialling.insert(hello.connection(), peer);
                 self.batch.send(now, Up::Attach { hello });
             }

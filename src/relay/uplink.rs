@@ -17,8 +17,8 @@ use crate::error::{Code, Error, Reason, error};
 use crate::front::link::{Lane, time_to_finish};
 use crate::limits::{HEARTBEAT_TIMEOUT, heartbeat_interval, link_timeout};
 use crate::logging;
-use crate::protocol::link::{BULK_LANE, LINK_VERSION, MAIN_LANE, Up};
-use crate::protocol::{Hello, SessionParams, VERSIONS};
+use crate::protocol::SessionParams;
+use crate::protocol::link::{BULK_LANE, MAIN_LANE, Up};
 use crate::text::{clip, show_duration};
 use crate::transport::deadline::Deadline;
 use crate::transport::fork::random;
@@ -229,10 +229,7 @@ fn open_at(
         on_progress: &|| (),
     };
     let open_lane = |lane| {
-        let hello = Hello {
-            versions: (LINK_VERSION, VERSIONS.1),
-            ..shared.target.hello(id, Some(lane), 1, None)
-        };
+        let hello = shared.target.hello(id, Some(lane), 1, None);
         dial(peer, &hello, &shared.target, &patience, |stream| {
             let mut core = shared.core.lock();
             (core.opening, core.opening_id) = (Arc::downgrade(stream), Some(id));

@@ -57,7 +57,7 @@ impl Backend for Shared {
             self.config.check_run(hello)?;
             core.registry.check_room(hello, None)?;
             core.registry.take_over(hello, connection);
-            return Ok(self.config.session_params(hello, 0));
+            return Ok(self.config.session_params(0));
         }
         let rank = core.state.config().check_hello(hello)?;
         let needs_place = !self.is_for_sentinel(hello);

@@ -116,7 +116,6 @@ fn config(layout: Layout) -> Config {
 /// The hello of a client's first control connection.
 fn hello(client: ClientId, task: Option<TaskId>) -> Hello {
     Hello {
-        versions: (1, 1),
         nonce: [0; 16],
         run_id: RUN_ID.into(),
         client,

@@ -144,7 +144,6 @@ impl Process {
     fn dial(&mut self, slot: Option<u32>) -> u64 {
         self.attempts += 1;
         let hello = Hello {
-            versions: (1, 1 + self.id as u16 % 2),
             slot,
             attempt: self.attempts,
             resume: self.session_id.map(|id| (INCARNATION, id)),

@@ -6,7 +6,7 @@ use crate::cluster::layout::Layout;
 use crate::error::{Reason, Result, error};
 use crate::limits::{Limits, too_many_calls};
 use crate::protocol::hosts::Policy;
-use crate::protocol::{Hello, SessionParams};
+use crate::protocol::{Hello, SessionParams, VERSION};
 use crate::text::quoted;
 
 #[derive(Clone, Debug)]
@@ -93,15 +93,11 @@ impl Config {
     }
 
     /// What a welcome tells the client.
-    pub fn session_params(&self, hello: &Hello, session_id: u64) -> SessionParams {
-        let version = hello.common_version();
+    pub fn session_params(&self, session_id: u64) -> SessionParams {
         SessionParams {
-            version,
+            version: VERSION,
             is_relay: false,
-            recovery_timeout: match version {
-                1 => Duration::ZERO,
-                _ => self.recovery_timeout,
-            },
+            recovery_timeout: self.recovery_timeout,
             incarnation: self.incarnation,
             session_id,
             heartbeat_timeout: self.heartbeat_timeout,

@@ -208,9 +208,7 @@ impl State {
                     });
                     self.host_connection_changed(hello.client);
                 }
-                return Some(Response::Welcome(
-                    self.config.session_params(&hello, session_id),
-                ));
+                return Some(Response::Welcome(self.config.session_params(session_id)));
             }
             Input::Refused { host, refusal } => self.record_refused_connection(host, &refusal),
             Input::ControlClosed { client, attempt } => {
@@ -459,7 +457,7 @@ impl State {
     pub fn snapshot(&self, now: Time) -> Status {
         let awake = self.clock.read(now);
         let mut status = Status {
-            time: Some(self.config.started_at + now),
+            time: self.config.started_at + now,
             history: self.history.after(0),
             stragglers: self.stragglers.tasks(awake),
             straggling_hosts: self.stragglers.hosts(awake),

@@ -1,7 +1,7 @@
 //! The status as JSON, which is both what scripts read and how a client receives it.
 //!
 //! The structs here are the released format, apart from the public types so that neither changes
-//! the other by accident. A field that is added needs a default, since older coordinators lack it.
+//! the other by accident.
 
 use serde::{Deserialize, Serialize};
 
@@ -25,28 +25,19 @@ struct StatusJson {
     failure: Option<ErrorJson>,
     groups: Vec<GroupJson>,
     waits: Vec<WaitJson>,
-    #[serde(default)]
     store_waits: Vec<StoreWaitJson>,
-    #[serde(default)]
     preemption: Option<String>,
-    #[serde(default)]
     steady: bool,
     store: StoreJson,
     connections: usize,
     parked_calls: usize,
     watchers: usize,
     tasks: Vec<TaskJson>,
-    #[serde(default)]
-    time: Option<String>,
-    #[serde(default)]
+    time: String,
     history: Vec<EntryJson>,
-    #[serde(default)]
     stragglers: Vec<StragglerJson>,
-    #[serde(default)]
     straggling_hosts: Vec<StragglerJson>,
-    #[serde(default)]
     hosts: Vec<HostStatus>,
-    #[serde(default)]
     hosts_summary: Option<String>,
 }
 
@@ -62,12 +53,8 @@ impl Status {
     /// One line of JSON, as `coordinator status --json` prints it.
     ///
     /// All but plain ASCII is escaped, and so are `<`, `>` and `&`, which makes it safe on a
-    /// terminal and inside markup. For a status that a client has fetched, this is what the
-    /// coordinator sent, with any fields that a later release has added.
+    /// terminal and inside markup.
     pub fn to_json(&self) -> String {
-        if let Some(json) = &self.received_json {
-            return escape(json.trim());
-        }
         let json = StatusJson {
             generation: self.generation,
             phase: self.phase.name().to_owned(),
@@ -90,7 +77,7 @@ impl Status {
             tasks: self.tasks.iter().map(TaskJson::new).collect(),
             hosts: self.hosts.clone(),
             hosts_summary: self.hosts_summary.clone(),
-            time: self.time.map(show_time),
+            time: show_time(self.time),
             history: self.history.iter().map(EntryJson::new).collect(),
             stragglers: self.stragglers.iter().map(StragglerJson::new).collect(),
             straggling_hosts: self
@@ -102,24 +89,24 @@ impl Status {
         escape(&serde_json::to_string(&json).expect("these structs hold no map"))
     }
 
-    /// Reads what a coordinator of any release has sent.
-    pub(crate) fn from_json(text: String) -> Result<Status> {
+    /// Reads what a coordinator has sent.
+    pub(crate) fn from_json(text: &str) -> Result<Status> {
         Status::read(text).map_err(|cause| {
             let cause = cause.message();
             error!(Unknown, "the coordinator's status cannot be read: {cause}")
         })
     }
 
-    fn read(text: String) -> Result<Status> {
+    fn read(text: &str) -> Result<Status> {
         let json: StatusJson =
-            serde_json::from_str(&text).map_err(|cause| error!(Unknown, "{cause}"))?;
+            serde_json::from_str(text).map_err(|cause| error!(Unknown, "{cause}"))?;
         let tasks = json.tasks.into_iter().map(TaskJson::read);
         let waits = json.waits.into_iter().map(WaitJson::read);
         let history = json.history.into_iter().map(EntryJson::read);
         let stragglers = json.stragglers.into_iter().map(StragglerJson::read);
         let hosts = json.straggling_hosts.into_iter().map(StragglerJson::read);
         Ok(Status {
-            time: json.time.as_deref().map(read_time).transpose()?,
+            time: read_time(&json.time)?,
             history: history.collect::<Result<_>>()?,
             stragglers: stragglers.collect::<Result<_>>()?,
             straggling_hosts: hosts.collect::<Result<_>>()?,
@@ -144,7 +131,6 @@ impl Status {
             watchers: json.watchers,
             connections: json.connections,
             counters: Counters::default(),
-            received_json: Some(text),
         })
     }
 }
@@ -155,8 +141,6 @@ struct ErrorJson {
     message: String,
     task: Option<String>,
     reported: bool,
-    /// The first release does not send this.
-    #[serde(default)]
     missing: Vec<String>,
 }
 
@@ -195,7 +179,7 @@ struct TaskJson {
     incarnation: Option<String>,
     seconds_since_heartbeat: Option<f64>,
     error: Option<ErrorJson>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     started_pid: Option<u32>,
 }
 
@@ -348,21 +332,26 @@ fn read_tasks(names: &[String]) -> Result<TaskList> {
 mod tests {
     use super::*;
 
-    /// A failed job as the first release describes it, and a field of some later one.
-    const SENT: &str = r#"{"generation":2,"phase":"failed","summary":"","later":[1],
-        "failure":{"code":"DataLoss","message":"\u003cb\u003e\u001b","task":"ps:0","reported":true},
+    /// A failed job, with every field that is not made from the others, and one that is unknown.
+    const SENT: &str = r#"{"generation":2,"phase":"failed","summary":"","unknown":[1],
+        "failure":{"code":"DataLoss","message":"\u003cb\u003e\u001b","task":"ps:0","reported":true,"missing":["ps:1"]},
         "groups":[],"store":{"keys":1,"bytes":2,"limit":1024,"summary":""},
         "waits":[{"name":"w","arrived":1,"missing":["ps:0","worker:3"],"seconds":1.500,"summary":"\u001b"}],
-        "connections":3,"parked_calls":4,"watchers":5,
+        "store_waits":[{"seconds":2.25,"summary":"s"}],"preemption":"p","steady":false,
+        "connections":3,"parked_calls":4,"watchers":5,"time":"2026-01-02T03:04:05.678Z",
+        "history":[{"id":1,"time":"2026-01-02T03:04:05.006Z","generation":2,"kind":"sync_point","task":"ps:0",
+        "host":null,"message":"m","count":1}],
+        "stragglers":[{"task":"ps:0","host":"h","section":null,"lately":{"times":1,"seconds":0.5,"share":0.25},
+        "in_all":{"times":2,"seconds":1.0,"share":0.5},
+        "summary":"ps:0 (host h) came last 2 times and kept the others waiting for 1s: 50% of the time in all, and 25% lately"}],
+        "straggling_hosts":[],"hosts":[],"hosts_summary":null,
         "tasks":[{"task":"ps:0","state":"Connected","condition":"silent","activity":"silent\u009b",
         "seconds":0.007,"host":"\ud83d\ude00","pid":7,"incarnation":"18446744073709551615",
         "seconds_since_heartbeat":null,"error":null}]}"#;
 
     #[test]
     fn what_is_read_is_written_again_as_plain_ascii() {
-        let mut status = Status::from_json(SENT.to_owned()).unwrap();
-        assert!(status.to_json().contains(r#""later":[1]"#));
-        status.received_json = None;
+        let status = Status::from_json(SENT).unwrap();
         let written = status.to_json();
         assert!(
             written
@@ -371,19 +360,12 @@ mod tests {
         );
         assert!(!status.to_string().contains(['\u{1b}', '\u{9b}']));
 
-        let [mut sent, written] =
+        let [sent, written] =
             [SENT, &written].map(|text| serde_json::from_str::<serde_json::Value>(text).unwrap());
-        // The first release did not send this field.
-        sent["failure"]["missing"] = serde_json::json!([]);
-        for field in [
-            "generation",
-            "phase",
-            "failure",
-            "waits",
-            "tasks",
-            "watchers",
-        ] {
-            assert_eq!(written[field], sent[field], "{field}");
+        for (field, value) in written.as_object().unwrap() {
+            if !["summary", "groups", "store"].contains(&field.as_str()) {
+                assert_eq!(*value, sent[field], "{field}");
+            }
         }
     }
 
@@ -395,7 +377,7 @@ mod tests {
             ("18446744073709551615", "-1"),
             ("\"tasks\"", "tasks"),
         ] {
-            let error = Status::from_json(SENT.replace(right, wrong)).unwrap_err();
+            let error = Status::from_json(&SENT.replace(right, wrong)).unwrap_err();
             assert!(error.message().contains("cannot be read"), "{error}");
         }
     }

@@ -85,12 +85,10 @@ pub struct Status {
     pub(crate) hosts_summary: Option<String>,
     /// The job is running and no round is held up, so brief waits mean nothing.
     pub(crate) is_steady: bool,
-    /// When it was taken, by the clock of the history. The first releases do not say.
-    pub(crate) time: Option<SystemTime>,
+    /// When it was taken, by the clock of the history.
+    pub(crate) time: SystemTime,
     /// Only the metrics show these, so they are zero in a status that a client has fetched.
     pub(crate) counters: Counters,
-    /// What a client was sent, which may have fields that this release does not know.
-    pub(crate) received_json: Option<String>,
 }
 
 /// How far a generation has come.

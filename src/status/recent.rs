@@ -40,9 +40,7 @@ impl Status {
         }
         writeln!(f, "earlier failures, the latest first:")?;
         for entry in failures.iter().take(SHOWN_FAILURES) {
-            let age = self
-                .time
-                .and_then(|now| now.duration_since(entry.time).ok());
+            let age = self.time.duration_since(entry.time);
             let age = show_duration(age.unwrap_or_default());
             writeln!(
                 f,

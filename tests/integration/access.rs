@@ -64,7 +64,7 @@ fn every_connection_needs_the_token() {
     // Knowing a client's incarnation opens no call connection.
     let mut thief = Raw::send(
         guarded.address(),
-        &hello([1, 1], agent.incarnation(), Some(0), Some(1)),
+        &hello([2, 2], agent.incarnation(), Some(0), Some(1)),
     );
     assert_eq!(thief.receive()[0], 0x02);
     thief

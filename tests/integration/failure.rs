@@ -257,7 +257,7 @@ fn a_reset_connection_fails_only_after_the_heartbeat_timeout() {
 fn a_report_during_anothers_grace_names_that_task_too() {
     with_raw_task(600_000, 600_000, |control, agent| {
         drop(control);
-        let status = || coordination_service::internal::status(&agent.store(), false).unwrap();
+        let status = || agent.store().status().unwrap().to_string();
         eventually("the close is seen", || status().contains("may have died"));
         agent.report_error(Internal, "all-reduce broke").unwrap();
         fails(

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::OpenOptionsExt;
 
-use coordination_service::{Agent, Code, internal};
+use coordination_service::{Agent, Code, viewer_key};
 use rustix::pty;
 use serde_json::{Value, json};
 
@@ -145,7 +145,7 @@ fn the_pages_are_read_only_and_follow_the_token() {
     let get = |request, headers: &str| http(coordinator.http_address().unwrap(), request, headers);
     let viewer = format!(
         "authorization: Bearer {}\r\n",
-        internal::viewer_key("secret").unwrap()
+        viewer_key("secret").unwrap()
     );
     has(&get("GET /healthz", ""), &["200 OK"]);
     for page in ["GET /", "GET /metrics", "GET /status.json?fresh"] {
@@ -166,7 +166,7 @@ fn the_pages_are_read_only_and_follow_the_token() {
     has(&get("GET /../etc/passwd", &viewer), &["404"]);
     assert!(get("HEAD /", &viewer).ends_with("\r\n\r\n"));
     let as_token = coordination_service::Store::builder(coordinator.address())
-        .token(internal::viewer_key("secret").unwrap());
+        .token(viewer_key("secret").unwrap());
     fails(as_token.connect(), Code::Unauthenticated, &[]);
 }
 
@@ -207,7 +207,7 @@ fn progress_rewrites_a_line_on_a_terminal_and_is_plain_in_a_pipe() {
     };
     let store = coordination_service::Store::connect(first).unwrap();
     eventually("the terminal has had time to show it", || {
-        age(internal::status(&store, true).unwrap()) > Some(3.0)
+        age(store.status().unwrap().to_json()) > Some(3.0)
     });
     on_terminal.signal(rustix::process::Signal::TERM);
     has(

@@ -170,7 +170,7 @@ fn strangers_to_the_cluster_are_refused_alone() {
     );
     has(
         &Raw::send(address, &hello([7, 9], 1, None, None)).until_closed(),
-        &["7 to 9", "coordinator 1"],
+        &["7 to 9", "coordinator version 2", "install the same"],
     );
     member.shutdown().and_then(|()| coordinator.wait()).unwrap();
 }

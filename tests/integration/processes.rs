@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
 use coordination_service::Code::*;
-use coordination_service::{Agent, Store, internal};
+use coordination_service::{Agent, Store};
 use rustix::process::Signal;
 
 use crate::support::process::*;
@@ -201,7 +201,7 @@ fn a_pause_of_ones_own_is_not_anothers_silence() {
     parallel(3, |scenario| {
         let (server, address) = server("--tasks 2 --heartbeat-timeout 1.5s");
         let [first, second] = joined(address, ["get go; barrier b; shutdown"; 2]);
-        let status = |store: &Store| internal::status(store, true).unwrap();
+        let status = |store: &Store| store.status().unwrap().to_json();
         eventually("both wait", || {
             status(&Store::connect(address).unwrap()).contains("\"parked_calls\":2")
         });
@@ -288,7 +288,7 @@ fn strangers_are_closed_and_the_barriers_go_on() {
         let openings: [&[u8]; 3] = [
             b"GET / HTTP/1.1\r\n\r\n",
             &[0xff; 8],
-            &hello([1, 1], 1, None, None)[..20],
+            &hello([2, 2], 1, None, None)[..20],
         ];
         let strangers = Vec::from_iter(
             openings

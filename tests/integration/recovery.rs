@@ -184,7 +184,7 @@ fn a_task_that_beats_while_stuck_is_named_with_its_section() {
         cluster_with(|builder| builder.heartbeat_timeout(LONG * 10));
     drop(stuck.section("quick", LONG));
     let _outer = stuck.section("step", LONG);
-    let status = || coordination_service::internal::status(&waiting.store(), false).unwrap();
+    let status = || waiting.store().status().unwrap().to_string();
     let barrier = waiting.start_wait_at_barrier("b", LONG).unwrap();
     eventually("the barrier is open", || status().contains("barrier"));
     let _inner = stuck.section("all-reduce", ms(100));

@@ -144,7 +144,7 @@ fn devices_and_keys_are_exchanged(front: Front) {
             let node = front.connected(address, rank);
             if rank != first {
                 let observer = coordination_service::Store::connect(address).unwrap();
-                let status = || coordination_service::internal::status(&observer, false).unwrap();
+                let status = || observer.status().unwrap().to_string();
                 eventually("the other has arrived", || {
                     status().contains("the device exchange")
                 });

@@ -339,26 +339,36 @@ fn refusals_come_through_with_their_causes() {
 }
 
 #[test]
-fn a_client_of_version_1_is_served_and_told_to_outlast_a_restart() {
+fn a_task_and_any_other_client_are_told_to_outlast_a_restart() {
     let coordinator = serve(tasks(1));
     let relay = relay_to(coordinator.address());
-    let mut control = Raw::send(relay.address(), &hello([1, 1], 7, Some(0), None));
+    // The range is the one that release 0.2.0 offers.
+    let mut control = Raw::send(relay.address(), &hello([1, 2], 7, Some(0), None));
     let welcome = control.receive();
-    // The tag, no proof and the version; and after three numbers, the reconnect grace.
-    assert_eq!(welcome[..4], [0x04, 0, 0, 1]);
-    assert_eq!(welcome[28..36], 10_000_000u64.to_be_bytes());
-    assert_eq!(welcome.len(), 56);
+    // The tag, no proof and the version; and at the end, the recovery timeout and the mark of a relay.
+    assert_eq!(welcome[..4], [0x04, 0, 0, 2]);
+    assert_eq!(
+        welcome[56..],
+        [&15_000_000u64.to_be_bytes()[..], &[1]].concat()
+    );
     let mut calls = Raw::welcomed(relay.address(), 7, Some(0), Some(0));
     assert_eq!(calls.request(1, &raw::join(), &[])[0], 0x87);
+    let status_as_text = calls.request(2, &[0x40, 0], &[]);
+    assert!(status_as_text.starts_with(b"\x82generation 1"));
+
+    // A client that is no task gets a longer reconnect grace, and no recovery timeout.
+    let welcome = Raw::send(relay.address(), &hello([2, 2], 8, None, None)).receive();
+    assert_eq!(welcome[28..36], 10_000_000u64.to_be_bytes());
+    assert_eq!(welcome[56..], [0, 0, 0, 0, 0, 0, 0, 0, 1]);
 }
 
 #[test]
-fn a_verdict_suits_version_1_and_a_client_that_ignores_it_does_not_hold_up_a_stop() {
+fn a_client_that_ignores_a_verdict_does_not_hold_up_a_stop() {
     let coordinator = serve(tasks(1).heartbeat_timeout(ms(1000)));
     let proxy = Proxy::to(coordinator.address());
     let rack = relay_to(proxy.address);
     let relay = relay_to(rack.address());
-    let first = hello([1, 1], 7, Some(0), None);
+    let first = hello([2, 2], 7, Some(0), None);
     let (mut control, mut welcome) = (None, Vec::new());
     let mut dial = |hello: &[u8]| {
         eventually("it is welcomed", || {
@@ -372,7 +382,7 @@ fn a_verdict_suits_version_1_and_a_client_that_ignores_it_does_not_hold_up_a_sto
     // In place of the attempt number and of the absent session.
     let fields = &first[8..first.len() - 9];
     let resume = [fields, &2u64.to_be_bytes(), &[1], &session].concat();
-    assert_eq!(dial(&frame(&resume, &[])).len(), 56);
+    assert_eq!(dial(&frame(&resume, &[])).len(), 65);
     relay.stop();
     assert_eq!(control.unwrap().until_closed(), "");
 }

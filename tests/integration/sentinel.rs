@@ -37,7 +37,7 @@ impl RawTask {
 
     /// A connection that may become a sentinel: the spare slot, and attempt 0.
     fn candidate(&self) -> Raw {
-        let mut hello = hello([1, 1], 7, Some(0), Some(256));
+        let mut hello = hello([2, 2], 7, Some(0), Some(256));
         let attempts_last_byte = hello.len() - 2;
         hello[attempts_last_byte] = 0;
         let mut candidate = Raw::send(self.coordinator.address(), &hello);

@@ -194,8 +194,8 @@ fn neither_end_falls_back() {
         Unauthenticated,
         setting,
     );
-    let first_version = Raw::send(encrypted.address(), &hello([1, 1], 7, None, None));
-    has(&first_version.until_closed(), setting);
+    let plain = Raw::send(encrypted.address(), &hello([2, 2], 7, None, None));
+    has(&plain.until_closed(), setting);
 }
 
 #[test]

@@ -46,19 +46,6 @@ pub fn unexpected() -> Error {
     error!(Internal, "the coordinator's reply does not fit the request")
 }
 
-/// A coordinator refuses a request that it does not know by its tag alone, which tells a user nothing.
-fn explained(refusal: Error) -> Error {
-    // A task may report a failure with any code.
-    if refusal.code() != Code::Unimplemented || refusal.root_cause().is_some() {
-        return refusal;
-    }
-    error!(
-        Unimplemented,
-        "the coordinator is of an older release, which cannot do this ({})",
-        refusal.message()
-    )
-}
-
 /// A slot on loan. Dropping it gives the slot back.
 pub struct Call {
     /// Keeps a standalone store's session open while its calls and watches last.
@@ -217,7 +204,7 @@ impl Call {
                 self.session.fail(&error, true);
                 Err(error.with_reason(Reason::Plain))
             }
-            Reply::Failed(error) => Err(explained(error)),
+            Reply::Failed(error) => Err(error),
             _ => Ok(response),
         }
     }
@@ -440,22 +427,5 @@ fn receive(
             Ok(reply) => return Ok(Ok(Response { reply, payload })),
             Err(undecodable) => return Ok(Err(undecodable)),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_unknown_request_is_put_down_to_the_release_but_a_root_cause_is_not() {
-        let refusal = error!(Unimplemented, "unknown request 0x31");
-        assert!(
-            explained(refusal.clone())
-                .message()
-                .contains("older release")
-        );
-        let reported = refusal.into_root(None, true);
-        assert_eq!(explained(reported.clone()), reported);
     }
 }

@@ -10,7 +10,7 @@ use crate::cluster::task::TaskId;
 use crate::error::{Code, Error, error};
 use crate::protocol::token::{Prover, Token};
 use crate::protocol::{
-    FrameReader, Handshake, Hello, SessionParams, VERSIONS, encode, small_frame,
+    FrameReader, Handshake, Hello, SessionParams, VERSION, check_versions, encode, small_frame,
 };
 use crate::transport::address::Address;
 use crate::transport::deadline::Deadline;
@@ -46,7 +46,6 @@ impl Target {
         resume: Option<(u64, u64)>,
     ) -> Hello {
         Hello {
-            versions: VERSIONS,
             nonce: random(),
             run_id: self.run_id.clone(),
             client,
@@ -216,6 +215,8 @@ fn shake_hands(
             return Err(unauthenticated("the coordinator could not prove the token"));
         }
     }
+    check_versions((VERSION, VERSION), (params.version, params.version))
+        .map_err(DialError::Rejected)?;
     Ok(params)
 }
 

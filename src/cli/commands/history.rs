@@ -46,14 +46,7 @@ impl History {
                 }
             }
         } else {
-            let status = store.status()?;
-            // Printing nothing would say that nothing has happened.
-            if status.history.is_empty() && !has_history(&status.to_json()) {
-                return Err(Failure::Failed(
-                    "the coordinator is of a release that keeps no history".into(),
-                ));
-            }
-            for entry in status.history {
+            for entry in store.status()?.history {
                 self.print(&entry)?;
             }
         }
@@ -118,19 +111,4 @@ impl History {
 fn is_orderly_stop(end: &Error) -> bool {
     let cause = end.root_cause().unwrap_or(end);
     cause.code() == Code::Unavailable && cause.message().starts_with("the coordinator was stopped")
-}
-
-fn has_history(status: &str) -> bool {
-    serde_json::from_str::<serde_json::Value>(status).is_ok_and(|json| json["history"].is_array())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_empty_history_differs_from_none() {
-        assert!(has_history(r#"{"generation":0,"history":[]}"#));
-        assert!(!has_history(r#"{"generation":0,"summary":"history"}"#));
-    }
 }

@@ -161,11 +161,8 @@ impl Model {
             self.try_to_form();
         }
         Ok(SessionParams {
-            recovery_timeout: match hello.versions.1 {
-                1 => Default::default(),
-                _ => self.config.recovery_timeout,
-            },
-            version: hello.versions.1.min(2),
+            recovery_timeout: self.config.recovery_timeout,
+            version: 2,
             is_relay: false,
             incarnation: self.config.incarnation,
             session_id,

@@ -13,7 +13,7 @@ use crate::protocol::hosts::{Admission, Order};
 use crate::protocol::lease::LockReport;
 use crate::protocol::link::Control;
 use crate::protocol::sync_point::Proposal;
-use crate::protocol::{Heartbeat, Hello, OpenSection, Reply, Request, RequestId, VERSIONS, decode};
+use crate::protocol::{Heartbeat, Hello, OpenSection, Reply, Request, RequestId, decode};
 use crate::state::{CallId, ClientId, Config, Input, Response, State, Time};
 use crate::text::{parse_duration, show_duration};
 
@@ -172,7 +172,6 @@ impl World {
 
     fn start(&mut self, name: &str, words: &Words<'_>) {
         let hello = Hello {
-            versions: VERSIONS,
             nonce: [0; 16],
             run_id: words.option("run-id").unwrap_or_default().to_owned(),
             client: self.clients.len() as ClientId + 1,

@@ -52,7 +52,7 @@ pub struct SavedWait {
     /// When its round opened, and with what timeout. The arrival that set those may be gone.
     pub round: Option<(Time, Duration)>,
 }
-record!(SavedWait: order, request, payload; version 2: round);
+record!(SavedWait: order, request, payload; optional: round);
 
 #[derive(Default)]
 pub struct Slot {

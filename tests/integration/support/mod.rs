@@ -14,7 +14,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use coordination_service::{
-    Agent, AgentBuilder, Code, Coordinator, CoordinatorBuilder, Error, Result, internal,
+    Agent, AgentBuilder, Code, Coordinator, CoordinatorBuilder, Error, Result,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
@@ -106,7 +106,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 pub fn status(coordinator: &Coordinator) -> Value {
-    serde_json::from_str(&internal::status(&coordinator.store(), true).unwrap()).unwrap()
+    serde_json::from_str(&coordinator.store().status().unwrap().to_json()).unwrap()
 }
 
 #[track_caller]

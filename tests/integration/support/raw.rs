@@ -58,7 +58,7 @@ impl Raw {
         index: Option<u32>,
         slot: Option<u32>,
     ) -> Raw {
-        let mut raw = Raw::send(address, &hello([1, 1], client, index, slot));
+        let mut raw = Raw::send(address, &hello([2, 2], client, index, slot));
         assert_eq!(raw.receive()[0], 0x04);
         raw
     }

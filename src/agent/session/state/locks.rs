@@ -12,12 +12,6 @@ use crate::text::show_duration;
 impl Session {
     /// A ticket for one request. It must be given up, whatever becomes of the request.
     pub fn take_ticket(&self) -> Result<u64> {
-        if self.params.version < 2 {
-            return Err(error!(
-                Unimplemented,
-                "the coordinator at {} is of a release that has no locks", self.target.address
-            ));
-        }
         self.state.lock().lease.take_ticket().ok_or_else(|| {
             error!(
                 ResourceExhausted,

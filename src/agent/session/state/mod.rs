@@ -321,10 +321,6 @@ impl Session {
     fn next_heartbeat(&self) -> Heartbeat {
         let mut state = self.state.lock();
         let now = state.clock.read(self.started.elapsed());
-        let mut spans = Vec::new();
-        if self.params().version >= 2 {
-            spans = state.sections.take_spans(now, self.interval());
-        }
         Heartbeat {
             probe: state.probe,
             cancels: state.slots.cancels(),
@@ -334,7 +330,7 @@ impl Session {
             report: state.report.clone(),
             goodbye: state.goodbye.clone(),
             locks: state.lease.for_heartbeat(since_boot()),
-            spans,
+            spans: state.sections.take_spans(now, self.interval()),
         }
     }
 
