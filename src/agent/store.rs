@@ -363,6 +363,17 @@ impl Store {
     pub fn lock(&self, name: impl AsRef<str>, timeout: Duration) -> Result<LockGuard> {
         LockGuard::acquire(&self.sessions, self.key(name)?, timeout)
     }
+
+    /// Who holds a lock at this moment, or `None` if it is free.
+    #[cfg(feature = "cli")]
+    pub(crate) fn lock_holder(&self, name: &str) -> Result<Option<crate::protocol::LockHolder>> {
+        let name = self.key(name)?;
+        let mut call = Call::begin(&self.sessions, self.sessions.request_timeout)?;
+        match call.ask(Request::LockHolder { name }, &[])?.reply {
+            Reply::Holder(holder) => Ok(holder),
+            _ => Err(unexpected()),
+        }
+    }
 }
 
 fn get(mut call: Call, key: String, timeout: Duration) -> Result<Vec<u8>> {

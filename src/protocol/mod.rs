@@ -24,7 +24,7 @@ pub use frame::{
     CHECK_STEP, FrameReader, append_frame, frame_head, listed_keys, small_frame, write_frame,
 };
 pub use handshake::{Handshake, Hello, SENTINEL_ATTEMPT, SessionParams, VERSION, check_versions};
-pub use reply::{Change, Joined, LateJoin, LiveSet, Reply, split_payload};
+pub use reply::{Change, Joined, LateJoin, LiveSet, LockHolder, Reply, split_payload};
 pub use request::{Element, Operation, Reduction, Request, Scope, WriteMode};
 
 #[cfg(test)]

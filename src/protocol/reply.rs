@@ -1,12 +1,13 @@
 //! What the coordinator answers on a call connection. Lengths say how the frame's payload divides.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::codec::{choice, malformed, record};
 use crate::cluster::layout::Layout;
 use crate::cluster::ranks::RankSet;
-use crate::cluster::task::TaskStatus;
+use crate::cluster::task::{TaskId, TaskStatus};
 use crate::error::{Error, Result};
 use crate::protocol::sync_point::Agreement;
 
@@ -25,10 +26,13 @@ pub enum Reply {
     Tasks(Vec<TaskStatus>),
     Joined(Joined),
     LiveSet(LiveSet),
+    /// `None` for a lock that is free.
+    Holder(Option<LockHolder>),
 }
 choice!(Reply, "reply":
     0x80 => Waiting, 0x81 => Failed(error), 0x82 => Done, 0x83 => Number(number), 0x84 => Parts { lengths },
-    0x85 => Changes(changes), 0x86 => Tasks(tasks), 0x87 => Joined(joined), 0x88 => LiveSet(live_set));
+    0x85 => Changes(changes), 0x86 => Tasks(tasks), 0x87 => Joined(joined), 0x88 => LiveSet(live_set),
+    0x89 => Holder(holder));
 
 /// A key and the length of its value, or no length if it was deleted.
 #[derive(Clone, Debug, PartialEq)]
@@ -68,6 +72,35 @@ pub struct LiveSet {
     pub incarnations: Vec<u64>,
 }
 record!(LiveSet: id, members, incarnations);
+
+/// The process that holds a lock. `Display` gives words such as `worker:1 on host n02, pid 811`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LockHolder {
+    /// `None` for a client that is no task.
+    pub task: Option<TaskId>,
+    pub host: String,
+    /// `None` if the lock was restored from a record that has no pid.
+    pub pid: Option<u32>,
+    /// The holder has failed or ended, and keeps the lock only until its lease runs out.
+    pub is_lapsing: bool,
+}
+record!(LockHolder: task, host, pid, is_lapsing);
+
+impl fmt::Display for LockHolder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.task {
+            Some(task) => write!(f, "{task} on host {}", self.host)?,
+            None => write!(f, "a client on host {}", self.host)?,
+        }
+        if let Some(pid) = self.pid {
+            write!(f, ", pid {pid}")?;
+        }
+        if self.is_lapsing {
+            f.write_str(", until its lease runs out")?;
+        }
+        Ok(())
+    }
+}
 
 /// Divides a payload by lengths, which must add up to it.
 pub fn split_payload(

@@ -122,6 +122,10 @@ pub enum Request {
         pid: u32,
         timeout: Duration,
     },
+    /// Who holds a lock. It takes no place in the line, and uses no fence.
+    LockHolder {
+        name: String,
+    },
     /// A barrier among any `count` callers. `who` names this one in the others' errors.
     Meet {
         name: String,
@@ -197,6 +201,7 @@ choice!(Request, "request":
     0x32 => NextChanges,
     0x33 => Unwatch,
     0x34 => Lock { name, ticket, host, pid, timeout },
+    0x35 => LockHolder { name },
     0x38 => Meet { name, count, who, timeout },
     0x40 => Status { json },
     0x41 => Abort { message },
@@ -286,6 +291,7 @@ impl Request {
                 | GetMany { .. }
                 | Contains { .. }
                 | QueueLength { .. }
+                | LockHolder { .. }
                 | Status { .. }
         )
     }

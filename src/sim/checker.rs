@@ -202,7 +202,7 @@ impl Checker {
             Request::TaskStates { .. } => Promise::Liveness,
             Request::Abort { .. } | Request::Evict { .. } => Promise::RootCause,
             Request::Preempt | Request::IsSyncPoint { .. } => Promise::SyncPoints,
-            Request::Lock { .. } => Promise::Locks,
+            Request::Lock { .. } | Request::LockHolder { .. } => Promise::Locks,
             _ => Promise::Store,
         };
         self.calls.insert(*call, (highest.max(*sequence), promise));

@@ -1,6 +1,6 @@
 //! The cases that a batch of seeds must reach, so that a workload which stops reaching one is noticed.
 
-use super::outcome::Outcome::{Changes, Done, Joined, LiveSet, Number, Parts, Tasks};
+use super::outcome::Outcome::{Changes, Done, Holder, Joined, LiveSet, Number, Parts, Tasks};
 use super::outcome::{Cause, Change, Event, Outcome, Response, Step};
 use super::process::Call;
 use super::workload::LARGE;
@@ -140,6 +140,8 @@ const REPLIES: &[ReplyCase] = &[
     ("an unwatch", gets!(Unwatch, Done(_))),
 
     ("a lock", gets!(Lock { .. }, Number(_))),
+    ("the holder of a lock", gets!(LockHolder { .. }, Holder(Some(_)))),
+    ("no holder of a lock", gets!(LockHolder { .. }, Holder(None))),
     ("a wait for a lock that times out", fails!(Lock { .. }, DeadlineExceeded)),
     ("a wait for a lock that a failure ends", fails!(Lock { .. }, Internal)),
     ("a lock for a failed member", fails!(Lock { .. }, FailedPrecondition)),

@@ -10,7 +10,9 @@ use crate::cluster::layout::Layout;
 use crate::cluster::task::{TaskId, TaskState, TaskStatus};
 use crate::error::{Code, Error, Lineage, Reason};
 use crate::protocol::sync_point::Agreement;
-use crate::protocol::{HeartbeatResponse, LateJoin, Reply, SessionParams, decode, split_payload};
+use crate::protocol::{
+    HeartbeatResponse, LateJoin, LockHolder, Reply, SessionParams, decode, split_payload,
+};
 use crate::state::{self, Answer, CallId, ClientId};
 
 /// Shared bytes, which print briefly.
@@ -157,6 +159,7 @@ pub enum Outcome {
     Parts(Vec<Value>),
     Changes(Vec<Change>),
     Tasks(Vec<Status>),
+    Holder(Option<LockHolder>),
     Joined {
         late: Option<LateJoin>,
         generation: u64,
@@ -374,6 +377,7 @@ impl Reader<'_> {
                 coordinator_ip: joined.coordinator_ip,
                 agreement: joined.agreement,
             },
+            Reply::Holder(holder) => Outcome::Holder(holder.clone()),
             Reply::LiveSet(live_set) => Outcome::LiveSet {
                 id: live_set.id,
                 members: live_set.members.iter().collect(),

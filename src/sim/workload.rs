@@ -198,7 +198,7 @@ impl Workload {
             name: pick(&mut self.random, &names).into(),
             ticket,
             host: "east".into(),
-            pid: 1,
+            pid: ticket as u32 % 10,
             timeout: pick(&mut self.random, &timeouts),
         }
     }
@@ -318,7 +318,10 @@ impl Workload {
                 ranks: self.ranks(),
             },
             42..47 => self.join(),
-            47..50 => Request::Status { json: true },
+            47 => Request::Status { json: true },
+            48..50 => Request::LockHolder {
+                name: ["a", "/a/", "q", "/"][turn as usize % 4].into(),
+            },
             50..52 => Request::Preempt,
             52 if self.one_in(4) => Request::Abort {
                 message: "enough".into(),

@@ -177,6 +177,9 @@ impl State {
                 self.locks
                     .ask(now, caller, &name, ticket, &process, timeout)
             }
+            Request::LockHolder { name } => {
+                Ok(Step::Done(Reply::Holder(self.locks.holder(&name)?).into()))
+            }
             Request::CancelBarrier { name } => {
                 self.rounds.cancel_barrier(&self.membership, caller, name)
             }

@@ -180,3 +180,15 @@ fn only_a_lock_that_an_outer_one_holds_is_refused() {
     let anothers = format!("{} true", inner(&server, "m --timeout 10ms"));
     output(locked(&server, "", &anothers), 124);
 }
+
+#[test]
+fn a_nested_lock_takes_its_lock_only_once() {
+    let server = serve(tasks(1));
+    let address = server.address();
+    let inner = "echo inner $COORDINATOR_LOCK_FENCE";
+    let script = format!("{BINARY} lock m --address {address} -- sh -c '{inner}'");
+    let before = server.store().lock("m", LONG).unwrap().fence();
+    // The outer lock has the fence in between.
+    let expected = format!("inner {}\n", before + 2);
+    has(&output(locked(&server, "", &script), 0), &[&expected]);
+}

@@ -1,6 +1,7 @@
 //! Requests, resends, cancels and the calls that wait.
 
 use super::joining::Candidate;
+use super::locks::Bid;
 use super::rounds::Arrival;
 use super::sessions::Role;
 use super::store::View;
@@ -50,8 +51,7 @@ pub enum Wait {
     Pop(String, View),
     /// A barrier's name and count.
     Meet(String, usize),
-    /// Its name, and the ticket.
-    Lock(String, u64),
+    Lock(Bid),
     Changes,
 }
 
@@ -69,6 +69,7 @@ pub fn is_read(request: &Request) -> bool {
             | QueueLength { .. }
             | TaskStates { .. }
             | IsSyncPoint { .. }
+            | LockHolder { .. }
             | Status { .. }
     )
 }
@@ -91,7 +92,11 @@ fn is_for_store(request: &Request) -> bool {
     !is_membership
         && !matches!(
             request,
-            Round { .. } | LiveGroup { .. } | CancelBarrier { .. } | Lock { .. }
+            Round { .. }
+                | LiveGroup { .. }
+                | CancelBarrier { .. }
+                | Lock { .. }
+                | LockHolder { .. }
         )
 }
 
@@ -259,9 +264,19 @@ impl Model {
             Request::Lock {
                 name,
                 ticket,
+                host,
+                pid,
                 timeout,
-                ..
-            } => return self.lock(call, self.key(name)?, *ticket, *timeout),
+            } => {
+                let bid = Bid {
+                    name: self.key(name)?,
+                    ticket: *ticket,
+                    host: host.clone(),
+                    pid: *pid,
+                };
+                return self.lock(call, bid, *timeout);
+            }
+            Request::LockHolder { name } => self.lock_holder(&self.key(name)?),
 
             // The server answers these, and never asks the rules.
             Request::Status { .. } | Request::Sentinel => return Err(Unimplemented.into()),

@@ -4,54 +4,59 @@ use std::time::Duration;
 
 use super::calls::Wait;
 use super::{MayWait, Model};
+use crate::cluster::task::TaskId;
 use crate::error::Code::InvalidArgument;
+use crate::protocol::LockHolder;
 use crate::sim::outcome::Outcome;
 use crate::state::{CallId, ClientId, Time};
+
+/// A request for a lock.
+#[derive(Clone)]
+pub struct Bid {
+    pub name: String,
+    pub ticket: u64,
+    pub host: String,
+    pub pid: u32,
+}
 
 /// A lock that is held.
 #[derive(Clone)]
 pub struct Hold {
-    name: String,
+    bid: Bid,
     client: ClientId,
-    ticket: u64,
+    task: Option<TaskId>,
     /// When it is taken away, by the awake clock.
     lapse: Option<Time>,
 }
 
 impl Model {
-    pub(super) fn lock(
-        &mut self,
-        call: CallId,
-        name: String,
-        ticket: u64,
-        timeout: Duration,
-    ) -> MayWait {
+    pub(super) fn lock(&mut self, call: CallId, bid: Bid, timeout: Duration) -> MayWait {
         if self.member_rank(call.client).is_some() {
             self.active_member(call.client)?;
         }
         if self
             .bids_of(call.client)
             .iter()
-            .any(|(used, _)| *used == ticket)
+            .any(|(used, _)| *used == bid.ticket)
         {
             return Err(InvalidArgument.into());
         }
-        if self.is_free(&name) {
-            return Ok(Some(self.give_lock(call.client, name, ticket)));
+        if self.is_free(&bid.name) {
+            return Ok(Some(self.give_lock(call.client, bid)));
         }
-        self.wait(call, Wait::Lock(name, ticket), self.deadline_after(timeout));
+        self.wait(call, Wait::Lock(bid), self.deadline_after(timeout));
         Ok(None)
     }
 
     /// The tickets that a client holds or waits with, in order, and the names of their locks.
     fn bids_of(&self, client: ClientId) -> Vec<(u64, String)> {
         let held = self.holds.iter().filter(|hold| hold.client == client);
-        let mut bids = Vec::from_iter(held.map(|hold| (hold.ticket, hold.name.clone())));
+        let mut bids = Vec::from_iter(held.map(|hold| (hold.bid.ticket, hold.bid.name.clone())));
         for waiter in &self.waiters {
-            if let Wait::Lock(name, ticket) = &waiter.wait
+            if let Wait::Lock(bid) = &waiter.wait
                 && waiter.call.client == client
             {
-                bids.push((*ticket, name.clone()));
+                bids.push((bid.ticket, bid.name.clone()));
             }
         }
         bids.sort();
@@ -59,14 +64,25 @@ impl Model {
     }
 
     fn is_free(&self, name: &str) -> bool {
-        self.holds.iter().all(|hold| hold.name != name)
+        self.holds.iter().all(|hold| hold.bid.name != name)
     }
 
-    fn give_lock(&mut self, client: ClientId, name: String, ticket: u64) -> Outcome {
+    pub(super) fn lock_holder(&self, name: &str) -> Outcome {
+        let hold = self.holds.iter().find(|hold| hold.bid.name == name);
+        Outcome::Holder(hold.map(|hold| LockHolder {
+            task: hold.task.clone(),
+            host: hold.bid.host.clone(),
+            pid: Some(hold.bid.pid),
+            is_lapsing: hold.lapse.is_some(),
+        }))
+    }
+
+    fn give_lock(&mut self, client: ClientId, bid: Bid) -> Outcome {
+        let rank = self.sessions[&client].rank;
         self.holds.push(Hold {
-            name,
+            bid,
             client,
-            ticket,
+            task: rank.map(|rank| self.tasks[rank as usize].name.clone()),
             lapse: None,
         });
         self.grants += 1;
@@ -76,17 +92,15 @@ impl Model {
     /// The longest waiter goes first. One whose control connection has ended gets nothing.
     fn offer_lock(&mut self, name: String) {
         let first = self.waiters.iter().find_map(|waiter| match &waiter.wait {
-            Wait::Lock(wanted, ticket)
-                if *wanted == name && !self.sessions[&waiter.call.client].is_cut =>
-            {
-                Some((waiter.call, *ticket))
+            Wait::Lock(bid) if bid.name == name && !self.sessions[&waiter.call.client].is_cut => {
+                Some((waiter.call, bid.clone()))
             }
             _ => None,
         });
-        if let Some((call, ticket)) = first
+        if let Some((call, bid)) = first
             && self.is_free(&name)
         {
-            let fence = self.give_lock(call.client, name, ticket);
+            let fence = self.give_lock(call.client, bid);
             self.reply(call, fence);
         }
     }
@@ -99,11 +113,11 @@ impl Model {
 
     /// Frees those of a client's locks whose tickets `chosen` picks.
     pub(super) fn unlock(&mut self, client: ClientId, chosen: impl Fn(u64) -> bool) {
-        let is_freed = |hold: &mut Hold| hold.client == client && chosen(hold.ticket);
+        let is_freed = |hold: &mut Hold| hold.client == client && chosen(hold.bid.ticket);
         let mut freed = Vec::from_iter(self.holds.extract_if(.., is_freed));
-        freed.sort_by_key(|hold| hold.ticket);
+        freed.sort_by_key(|hold| hold.bid.ticket);
         for hold in freed {
-            self.offer_lock(hold.name);
+            self.offer_lock(hold.bid.name);
         }
     }
 

@@ -106,6 +106,7 @@ pub fn parse(words: &Words<'_>, host: &str, pid: u32) -> (Request, Vec<u8>) {
             pid,
             timeout: words.timeout(),
         },
+        ["holder", name] => Request::LockHolder { name: name.into() },
         ["preempt"] => Request::Preempt,
         _ => {
             let parsed = round(words).or_else(|| store(words));

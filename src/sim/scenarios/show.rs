@@ -83,6 +83,8 @@ pub fn answer(answer: &Answer) -> String {
             }
             text
         }
+        Reply::Holder(None) => "free".to_owned(),
+        Reply::Holder(Some(holder)) => holder.to_string(),
         Reply::LiveSet(set) => format!(
             "live set {} of {:?}",
             set.id,

@@ -19,8 +19,9 @@ use super::history::Subject;
 use super::records::Dirty;
 use super::sessions::Sessions;
 use crate::budget::{Budget, Charge};
-use crate::error::error;
+use crate::error::{Result, error};
 use crate::limits::check_name;
+use crate::protocol::LockHolder;
 use crate::protocol::key::normalise_key;
 use crate::protocol::lease::LockReport;
 use crate::text::{quoted, show_duration};
@@ -29,7 +30,7 @@ use crate::text::{quoted, show_duration};
 const BID_OVERHEAD: usize = 768;
 
 /// Names one request for a lock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Ticket {
     client: ClientId,
     number: u64,
@@ -46,6 +47,7 @@ struct Bid {
     /// Its client, as others are told of it.
     bidder: String,
     subject: Subject,
+    pid: Option<u32>,
     /// Its place among all bids.
     arrival: u64,
     _charge: Charge,
@@ -151,6 +153,7 @@ impl Locks {
             name: name.clone(),
             bidder,
             subject: Subject { task, host },
+            pid: Some(*pid),
             arrival: self.arrivals,
         };
         self.bids.insert(ticket, bid);
@@ -165,6 +168,23 @@ impl Locks {
         self.waiting.insert(call, ticket);
         self.deadlines.set(call, now, timeout);
         Ok(Step::Wait(Wait::Lock))
+    }
+
+    /// Who holds a lock, if anybody does.
+    pub fn holder(&self, name: &str) -> Result<Option<LockHolder>> {
+        check_name(name, self.config.limits.key_bytes)?;
+        let held = self.holding_bid(&normalise_key(name)?);
+        Ok(held.map(|(ticket, bid)| LockHolder {
+            task: bid.subject.task.clone(),
+            host: bid.subject.host.clone().unwrap_or_default(),
+            pid: bid.pid,
+            is_lapsing: self.lapses.contains(&ticket.client),
+        }))
+    }
+
+    fn holding_bid(&self, name: &str) -> Option<(Ticket, &Bid)> {
+        let ticket = self.locks.get(name)?.holder?;
+        Some((ticket, self.bids.get(&ticket)?))
     }
 
     fn next_fence(&mut self) -> Answer {

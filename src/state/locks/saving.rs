@@ -13,13 +13,16 @@ use crate::state::sessions::Sessions;
 
 record!(Ticket: client, number);
 
+#[derive(Default)]
 struct Holder {
     ticket: Ticket,
     bidder: String,
     task: Option<TaskId>,
     host: Option<String>,
+    /// Format 1 has none.
+    pid: Option<u32>,
 }
-record!(Holder: ticket, bidder, task, host);
+record!(Holder: ticket, bidder, task, host; optional: pid);
 
 impl Locks {
     #[cfg(test)]
@@ -42,13 +45,13 @@ impl Locks {
     }
 
     fn holder_of(&self, name: &str) -> Option<Holder> {
-        let ticket = self.locks.get(name)?.holder?;
-        let bid = self.bids.get(&ticket)?;
+        let (ticket, bid) = self.holding_bid(name)?;
         Some(Holder {
             ticket,
             bidder: bid.bidder.clone(),
             task: bid.subject.task.clone(),
             host: bid.subject.host.clone(),
+            pid: bid.pid,
         })
     }
 
@@ -67,6 +70,7 @@ impl Locks {
                 bidder,
                 task,
                 host,
+                pid,
             } = holder;
             self.arrivals += 1;
             let bid = Bid {
@@ -77,6 +81,7 @@ impl Locks {
                 name: name.clone(),
                 bidder,
                 subject: Subject { task, host },
+                pid,
                 arrival: self.arrivals,
             };
             self.bids.insert(ticket, bid);
