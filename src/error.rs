@@ -84,6 +84,8 @@ pub(crate) enum Reason {
     Forgotten = 5,
     /// Another coordinator now answers at the address.
     Restarted = 6,
+    /// The coordinator has said that it was stopped. A client sets this, and it is sent as `Plain`.
+    Stopped = 7,
 }
 
 /// What went wrong, with the root cause as data when it follows from a failure.

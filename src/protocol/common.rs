@@ -9,7 +9,7 @@ use crate::cluster::layout::Layout;
 use crate::cluster::ranks::{MAX_TASKS, RankSet, Run};
 use crate::cluster::task::{TaskId, TaskList, TaskState, TaskStatus};
 use crate::cluster::topology::{Device, Topology};
-use crate::error::{Code, Details, Error, Lineage, Reason, Result};
+use crate::error::{Code, Details, Error, Lineage, Reason, Result, error};
 use crate::protocol::sync_point::{Agreement, Proposal};
 
 record!(Run: first, count, step);
@@ -19,8 +19,34 @@ record!(Device: ordinal, name, vendor, kind, attributes);
 record!(Proposal: notice, step);
 record!(Agreement: notices, settled, step);
 choice!(TaskState, "task state": 0 => Disconnected, 1 => Connected, 2 => Error);
-choice!(Reason, "reason":
-    0 => Plain, 1 => Fatal, 2 => Late, 3 => Withdrawn, 4 => UnknownTask, 5 => Forgotten, 6 => Restarted);
+
+impl Wire for Reason {
+    fn put(&self, out: &mut Vec<u8>) {
+        // A peer cannot decode an error whose reason it does not know.
+        let sent = match self {
+            Reason::Stopped => Reason::Plain,
+            _ => *self,
+        };
+        out.push(sent as u8);
+    }
+
+    fn take(input: &mut &[u8]) -> Result<Reason> {
+        use Reason::*;
+        let tag = u8::take(input)?;
+        let mut sent = [
+            Plain,
+            Fatal,
+            Late,
+            Withdrawn,
+            UnknownTask,
+            Forgotten,
+            Restarted,
+        ]
+        .into_iter();
+        sent.find(|reason| *reason as u8 == tag)
+            .ok_or_else(|| error!(Unimplemented, "unknown reason {tag:#04x}"))
+    }
+}
 
 /// Indices and counts take 32 bits. A larger one saturates, and is then refused as unknown.
 impl Wire for usize {

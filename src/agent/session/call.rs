@@ -202,9 +202,9 @@ impl Call {
         match response.reply {
             Reply::Failed(error) if error.reason() == Reason::Fatal => {
                 self.session.fail(&error, true);
-                Err(error.with_reason(Reason::Plain))
+                Err(self.session.mark_if_stop(error.with_reason(Reason::Plain)))
             }
-            Reply::Failed(error) => Err(error),
+            Reply::Failed(error) => Err(self.session.mark_if_stop(error)),
             _ => Ok(response),
         }
     }

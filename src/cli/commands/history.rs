@@ -8,9 +8,9 @@ use clap::Args;
 
 use crate::cli::discovery::client::Client;
 use crate::cli::exit::{Failure, Outcome};
+use crate::error::{Error, Reason};
 use crate::output::console::say;
 use crate::status::HistoryEntry;
-use crate::{Code, Error};
 
 /// Far more than any entry takes.
 const LINE_BYTES: u64 = 1 << 20;
@@ -107,8 +107,7 @@ impl History {
     }
 }
 
-/// A coordinator that was killed or cut off is `Unavailable` too, and only the words differ.
+/// A coordinator that was killed or cut off is `Unavailable` too, but has not said so itself.
 fn is_orderly_stop(end: &Error) -> bool {
-    let cause = end.root_cause().unwrap_or(end);
-    cause.code() == Code::Unavailable && cause.message().starts_with("the coordinator was stopped")
+    end.root_cause().unwrap_or(end).reason() == Reason::Stopped
 }

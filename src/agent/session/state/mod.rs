@@ -349,9 +349,21 @@ impl Session {
         }
         if let Some(cause) = response.closed {
             // Calls in flight are not cut, since each is about to get its own reply.
-            self.end(cause, true);
+            self.end(self.mark_if_stop(cause), true);
         } else if was_probed || must_propose {
             self.send_heartbeat();
+        }
+    }
+
+    /// Gives the reason `Stopped` to an error from the peer that tells of an orderly stop.
+    ///
+    /// A client that is no task has no part in a job's failures, so the stop is the only root cause
+    /// that it is sent. A relay's word that the coordinator has gone is no root cause.
+    pub fn mark_if_stop(&self, error: Error) -> Error {
+        let is_root = error.root_cause() == Some(&error);
+        match self.target.task.is_none() && is_root && error.code() == Code::Unavailable {
+            true => error.with_reason(Reason::Stopped),
+            false => error,
         }
     }
 }
