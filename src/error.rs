@@ -146,6 +146,15 @@ impl Error {
         &self.0.message
     }
 
+    /// The line that `Display` gives, without the code at its start.
+    pub fn detail(&self) -> String {
+        let message = Printable(&self.0.message);
+        match &self.0.lineage {
+            Lineage::Follows(cause) => format!("{message}; root cause: {cause}"),
+            _ => message.to_string(),
+        }
+    }
+
     /// The failure that this error follows from: itself for a root cause, and `None` if nothing failed.
     pub fn root_cause(&self) -> Option<&Error> {
         match &self.0.lineage {
@@ -234,11 +243,7 @@ pub(crate) use error;
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.0.code, Printable(&self.0.message))?;
-        match &self.0.lineage {
-            Lineage::Follows(cause) => write!(f, "; root cause: {cause}"),
-            _ => Ok(()),
-        }
+        write!(f, "{}: {}", self.0.code, self.detail())
     }
 }
 

@@ -140,7 +140,7 @@ _CLASSES = {kind.code: kind for kind in Error.__subclasses__()}
 def from_parts(
     code: str,
     message: str,
-    line: str,
+    detail: str,
     missing: list[TaskId],
     is_root: bool,
     cause: Error | None,
@@ -148,7 +148,7 @@ def from_parts(
     is_reported: bool,
 ) -> Error:
     """Builds the exception for an error of the library's. The class says the code, so the text need not."""
-    error = _CLASSES[code](line.removeprefix(f"{code}: "))
+    error = _CLASSES[code](detail)
     error.message = message
     error.missing = missing
     error.origin = origin

@@ -42,7 +42,7 @@ pub fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyA
     let arguments = (
         error.code().to_string(),
         error.message(),
-        error.to_string(),
+        error.detail(),
         task_ids(py, error.missing())?,
         is_root,
         cause.map(|cause| exception(py, cause)).transpose()?,
