@@ -13,7 +13,7 @@ use rustix::fs::OFlags;
 use super::console::{PATIENCE, say};
 use crate::Coordinator;
 use crate::error::{Result, error};
-use crate::status::{HistoryEntry, HistoryKind};
+use crate::status::HistoryEntry;
 
 /// How many entries may wait for the disk.
 const BACKLOG: usize = 1024;
@@ -62,12 +62,7 @@ impl HistoryFile {
 
     /// Leaves out what an earlier coordinator on the same state directory has written.
     pub fn skip_restored(&mut self, coordinator: &Coordinator) {
-        let is_return = |entry: &HistoryEntry| {
-            entry.kind == HistoryKind::Reconnected && entry.task.is_none() && entry.count == 1
-        };
-        if let Some(entry) = coordinator.history_after(0).into_iter().rfind(is_return) {
-            self.last_id = entry.id - 1;
-        }
+        self.last_id = coordinator.last_inherited_entry();
     }
 
     /// Passes on the entries that are new. It never waits.

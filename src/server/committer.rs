@@ -16,6 +16,7 @@ use crate::error::{Code, Error, Result};
 use crate::logging;
 use crate::state::records::Write;
 use crate::state::{Config, Input, Response, State};
+use crate::status::HistoryKind;
 use crate::storage::{Database, Directory};
 
 /// How long changes may wait that no reply waits for, and how often a failing disk is tried.
@@ -38,6 +39,8 @@ type OwnInput = Box<dyn Fn() -> Input + Send>;
 pub struct Commits {
     /// The state's version as of the last commit.
     pub version: u64,
+    /// The id of the history's last entry as of that commit. A failed commit gives later ids out again.
+    pub last_entry: u64,
     /// What may be done once the disk has each version.
     pub held: VecDeque<(u64, Effects)>,
     /// The welcomes of relayed clients, each with how many commits must have succeeded.
@@ -53,6 +56,16 @@ pub struct Commits {
     has_ended: bool,
     /// The coordinator is stopping, and leaves its clients to the next.
     pub is_suspended: bool,
+}
+
+impl Commits {
+    /// For a disk that has the history up to this entry.
+    pub fn after(last_entry: u64) -> Commits {
+        Commits {
+            last_entry,
+            ..Commits::default()
+        }
+    }
 }
 
 pub struct Committer {
@@ -142,6 +155,7 @@ impl Committer {
 
     fn commit(&mut self, shared: &Shared, mut core: MutexGuard<'_, Core>) {
         let (version, writes) = (core.state.version(), core.state.take_writes());
+        let last_entry = core.state.last_entry();
         core.commits.begun += 1;
         drop(core);
         if !self.write(shared, &writes) {
@@ -151,6 +165,7 @@ impl Committer {
 
         let mut core = shared.core.lock();
         core.commits.version = version;
+        core.commits.last_entry = last_entry;
         core.commits.finished = core.commits.begun;
         core.commits
             .own_inputs
@@ -238,7 +253,13 @@ impl Committer {
         let records = self.database.read()?;
         let (config, budget) = (shared.config.clone(), shared.front.budget.clone());
         let restored_at = shared.started.elapsed();
-        let state = State::restore(config, budget, &self.presets, records, restored_at)?;
+        let message = format!(
+            "{}, and it has gone back to what it had saved",
+            refusal.message()
+        );
+        let entry = (HistoryKind::Refused, message);
+        let state =
+            State::restore_noting(config, budget, &self.presets, records, restored_at, entry)?;
         let mut core = shared.core.lock();
         let undone = std::mem::replace(&mut core.state, state);
         core.commits.version = 0;

@@ -184,11 +184,25 @@ impl Coordinator {
     }
 
     /// Those of [`Status::history`] whose ids are above this one. It is cheap enough to poll.
+    ///
+    /// With a state directory, an entry is given only once it is on the disk or the coordinator has
+    /// stopped. So no entry that is given here is undone, and no id is given to two entries.
     pub fn history_after(&self, id: u64) -> Vec<HistoryEntry> {
         if self.owner.is_another() {
             return Vec::new();
         }
-        self.shared.core.lock().state.history_after(id)
+        let core = self.shared.core.lock();
+        let mut entries = core.state.history_after(id);
+        if self.shared.is_saved && !core.stopped {
+            entries.retain(|entry| entry.id <= core.commits.last_entry);
+        }
+        entries
+    }
+
+    /// The id of the last entry that an earlier coordinator on the same state directory made, or 0.
+    #[cfg(feature = "cli")]
+    pub(crate) fn last_inherited_entry(&self) -> u64 {
+        self.shared.last_inherited_entry
     }
 
     /// [`Coordinator::wait`] in steps: the function gives the outcome, if there is one by a deadline.
@@ -344,7 +358,7 @@ impl Coordinator {
             acceptor.close();
         }
         let connections = match outcome {
-            None if self.shared.is_saved() => self.shared.suspend(),
+            None if self.shared.is_saved => self.shared.suspend(),
             _ => self.shared.stop(),
         };
         let deadline = deadline_after(linger(self.shared.config.reconnect_grace));

@@ -68,6 +68,11 @@ pub struct Shared {
     pub committed: Condvar,
     pub started: Instant,
     pub config: Config,
+    /// Whether the coordinator has a state directory.
+    pub is_saved: bool,
+    /// The id of the last entry of the history that an earlier coordinator made, or 0.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    pub last_inherited_entry: u64,
     pub front: Front,
     pub capacity: Capacity,
     pub viewers: Viewers,
@@ -87,7 +92,10 @@ impl Shared {
         handshake_timeout: Duration,
     ) -> Shared {
         let registry = Registry::new(capacity.tasks(), capacity.shared());
+        let last_inherited_entry = state.last_restored_entry();
         Shared {
+            is_saved: state.is_saving(),
+            last_inherited_entry,
             front: Front {
                 token,
                 tls,
@@ -105,7 +113,7 @@ impl Shared {
                 lingering: false,
                 stopped: false,
                 next_tick: Time::ZERO,
-                commits: Commits::default(),
+                commits: Commits::after(last_inherited_entry),
             }),
             tick_sooner: Condvar::new(),
             news: Condvar::new(),
@@ -251,7 +259,7 @@ impl Shared {
 
     /// A client whose session a crash had lost could not know what had become of its first call.
     pub fn must_commit_first(&self, hello: &Hello) -> bool {
-        self.is_saved() && hello.slot.is_none() && hello.resume.is_none()
+        self.is_saved && hello.slot.is_none() && hello.resume.is_none()
     }
 
     /// The answer to a request that is no business of the rules.
@@ -309,11 +317,11 @@ impl Shared {
         self.carry_out(core, output);
         self.tick_sooner.notify_one();
         self.news.notify_all();
-        if self.is_saved() {
+        if self.is_saved {
             self.await_last_commit(self.config.heartbeat_timeout);
         }
         for connection in &connections {
-            if connection.mailbox.is_expecting() && self.is_saved() {
+            if connection.mailbox.is_expecting() && self.is_saved {
                 // Its answer never reached the disk.
                 connection.cut();
             }
@@ -339,10 +347,5 @@ impl Shared {
             connection.cut();
         }
         connections
-    }
-
-    /// Whether it has a state directory.
-    pub fn is_saved(&self) -> bool {
-        !self.config.recovery_timeout.is_zero()
     }
 }

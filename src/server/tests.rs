@@ -81,6 +81,52 @@ mod with_a_state_directory {
         std::fs::remove_dir_all(path).unwrap();
     }
 
+    #[cfg(feature = "cli")]
+    #[test]
+    fn a_failed_commit_leaves_the_history_file_equal_to_the_history() {
+        use crate::output::history_file::HistoryFile;
+        use crate::status::{HistoryEntry, HistoryKind};
+
+        let (path, coordinator, agent) = running_task();
+        let file_path = path.with_extension("history");
+        let mut file = HistoryFile::open(&file_path).unwrap();
+        let mut disk = coordinator.shared.disk_fault.lock();
+        *disk = Some(error!(ResourceExhausted, "the disk is full"));
+        coordinator.abort("enough");
+        // The entry of the failure is about to be undone, and its id given to another.
+        file.update(&coordinator);
+        drop(disk);
+        agent.errors().recv_timeout(LONG).unwrap();
+        file.update(&coordinator);
+        coordinator.stop();
+        file.close(&coordinator);
+
+        let text = std::fs::read_to_string(&file_path).unwrap();
+        let entry = |line: &str| HistoryEntry::from_json(line.as_bytes()).unwrap();
+        let kinds = text.lines().map(|line| entry(line).kind);
+        let kinds = Vec::from_iter(kinds.filter(|kind| *kind != HistoryKind::Reconnected));
+        assert_eq!(
+            kinds,
+            [
+                HistoryKind::Formed,
+                HistoryKind::Refused,
+                HistoryKind::Failed
+            ]
+        );
+        let history = coordinator.history_after(0);
+        assert!(
+            text.lines().eq(history.iter().map(HistoryEntry::to_json)),
+            "{text}"
+        );
+        assert!(
+            text.contains("the disk is full") && !text.contains("is back"),
+            "{text}"
+        );
+        drop((agent, coordinator));
+        std::fs::remove_dir_all(path).unwrap();
+        std::fs::remove_file(file_path).unwrap();
+    }
+
     #[test]
     fn a_stop_does_not_overtake_a_root_cause_that_waits_for_the_disk() {
         let (path, coordinator, agent) = running_task();

@@ -53,6 +53,8 @@ pub struct History {
     kept: BTreeMap<HistoryKind, VecDeque<HistoryEntry>>,
     bursts: BTreeMap<HistoryKind, Burst>,
     last_id: u64,
+    /// The last id that came from a state directory.
+    last_restored_id: u64,
     unsaved: Dirty<(HistoryKind, u64)>,
 }
 
@@ -64,6 +66,7 @@ impl History {
             kept: BTreeMap::new(),
             bursts: BTreeMap::new(),
             last_id: 0,
+            last_restored_id: 0,
             unsaved: Dirty::default(),
         }
     }
@@ -172,7 +175,7 @@ impl History {
     }
 }
 
-/// Saving. An entry is kept as its JSON, which later releases read as clients do.
+/// Saving. An entry is kept as its JSON, in the form that clients read.
 impl History {
     #[cfg(test)]
     pub fn mark_all(&mut self) {
@@ -190,6 +193,10 @@ impl History {
         (self.generation, self.last_id)
     }
 
+    pub fn last_restored_id(&self) -> u64 {
+        self.last_restored_id
+    }
+
     pub fn save(&mut self, writes: &mut Writes) {
         for (kind, id) in self.unsaved.take() {
             let mut kept = self.kept.get(&kind).into_iter().flatten();
@@ -202,6 +209,7 @@ impl History {
 
     pub fn restore(&mut self, records: &mut Records, position: (u64, u64)) -> Result<()> {
         (self.generation, self.last_id) = position;
+        self.last_restored_id = self.last_id;
         for (_, json, _) in records.take::<u64, String>(Kind::HistoryEntry)? {
             let entry = HistoryEntry::from_json(json.as_bytes())?;
             self.kept.entry(entry.kind).or_default().push_back(entry);

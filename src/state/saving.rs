@@ -119,6 +119,21 @@ impl State {
         self.saving = Some(saving);
     }
 
+    /// Whether it keeps track of changes.
+    pub fn is_saving(&self) -> bool {
+        self.saving.is_some()
+    }
+
+    /// The id of the history's last entry.
+    pub fn last_entry(&self) -> u64 {
+        self.history.last_id()
+    }
+
+    /// The id of the last entry that the history had when it was restored, or 0.
+    pub fn last_restored_entry(&self) -> u64 {
+        self.history.last_restored_id()
+    }
+
     /// Rises with each change that a reply could tell of.
     pub fn version(&self) -> u64 {
         self.saving
@@ -225,11 +240,26 @@ impl State {
     /// Carries on from a saved state, at the real time `now`. No deadline counts the time in between,
     /// and every client has a whole heartbeat timeout to come back.
     pub fn restore(
+        config: Config,
+        budget: Arc<Budget>,
+        presets: &[(String, Vec<u8>)],
+        records: Vec<Record>,
+        now: Time,
+    ) -> Result<State> {
+        let timeout = show_duration(config.heartbeat_timeout);
+        let message = format!("the coordinator is back, and its clients have {timeout} to return");
+        let entry = (HistoryKind::Reconnected, message);
+        State::restore_noting(config, budget, presets, records, now, entry)
+    }
+
+    /// As [`State::restore`], with this entry of the history to say why.
+    pub fn restore_noting(
         mut config: Config,
         budget: Arc<Budget>,
         presets: &[(String, Vec<u8>)],
         records: Vec<Record>,
         now: Time,
+        (kind, message): (HistoryKind, String),
     ) -> Result<State> {
         let mut records = Records::new(records, budget.clone())?;
         let job: Job = records.take_only(Kind::Job)?;
@@ -268,10 +298,8 @@ impl State {
         state.now = counts.now;
         // They come after the pops, which get them only when their clients are back.
         state.store.restore_items(&mut records)?;
-        let timeout = show_duration(state.config.heartbeat_timeout);
-        let message = format!("the coordinator is back, and its clients have {timeout} to return");
         let known_entries = state.history.last_id();
-        state.record(HistoryKind::Reconnected, Subject::default(), message);
+        state.record(kind, Subject::default(), message);
         state.finish_recording(known_entries);
         state.store.flush_watches();
         state.route();
