@@ -47,7 +47,8 @@ impl Shared {
             return Vec::new();
         };
         // A host that has reached this relay by loopback is the relay's own.
-        if let (Request::Enlist { ip, .. }, Some(own_ip)) = (&mut request, uplink.own_ip)
+        if let (Request::Enlist { ip, .. } | Request::EnlistJobs { ip, .. }, Some(own_ip)) =
+            (&mut request, uplink.own_ip)
             && ip.is_loopback()
         {
             *ip = own_ip;
