@@ -33,8 +33,6 @@ pub trait Backend {
 
     fn is_stopped(&self) -> bool;
 
-    fn is_for_sentinel(&self, hello: &Hello) -> bool;
-
     /// A connection from this host was refused, and not in the ordinary course of things.
     fn note_refusal(&self, host: String, refusal: &Error);
 

@@ -11,7 +11,7 @@ use super::{calls, control, sentinel};
 use crate::error::{Code, Error, Reason, Result, error};
 use crate::protocol::link::{ConnectionId, Control};
 use crate::protocol::token::{Proof, Prover};
-use crate::protocol::{FrameReader, Handshake, Hello, SessionParams, decode, small_frame};
+use crate::protocol::{FrameReader, Handshake, Hello, Role, SessionParams, decode, small_frame};
 use crate::state::CallId;
 use crate::text::show_duration;
 use crate::transport::deadline::Deadline;
@@ -27,7 +27,8 @@ struct Welcomed {
 }
 
 enum Purpose {
-    Client,
+    Control,
+    Calls { slot: u32 },
     Sentinel,
     Lane(Arc<Link>, Arc<Lane>),
 }
@@ -50,19 +51,16 @@ pub fn serve(backend: &impl Backend, incoming: &Incoming) {
         attempt,
     } = id;
     let control = Control { client, attempt };
-    let ended = match (purpose, slot) {
-        (Purpose::Sentinel, _) => return sentinel::declare(backend, connection, frames, client),
-        (Purpose::Lane(link, lane), _) => {
+    let ended = match purpose {
+        Purpose::Control => control::serve(backend, connection, frames, control, &params),
+        Purpose::Calls { slot } => {
+            let call = CallId { client, slot };
+            calls::serve(backend, connection, frames, call, &params)
+        }
+        Purpose::Sentinel => return sentinel::declare(backend, connection, frames, client),
+        Purpose::Lane(link, lane) => {
             reader::serve(backend, connection, frames, (link, lane), &params)
         }
-        (_, Some(slot)) => calls::serve(
-            backend,
-            connection,
-            frames,
-            CallId { client, slot },
-            &params,
-        ),
-        (_, None) => control::serve(backend, connection, frames, control, &params),
     };
     let mut was_closed_by_peer = false;
     if let Err(error) = ended {
@@ -154,11 +152,10 @@ fn shake_hands(
         own_proof = Some(token.prove(Prover::Coordinator, &nonce, &hello_bytes));
     }
     // A sentinel can be pushed out for as long as it has a thread.
-    let is_sentinel = backend.is_for_sentinel(&hello);
-    if !is_sentinel && !incoming.identify() {
+    if hello.role() != Role::Sentinel && !incoming.identify() {
         return Ok(None);
     }
-    welcome(backend, connection, &hello, own_proof, is_sentinel).map(Some)
+    welcome(backend, connection, &hello, own_proof).map(Some)
 }
 
 /// The fields of the peer's next handshake frame, or `None` if it has gone.
@@ -203,21 +200,21 @@ fn welcome(
     connection: &Arc<Connection>,
     hello: &Hello,
     proof: Option<Proof>,
-    is_sentinel: bool,
 ) -> Result<Welcomed> {
     let params = backend.attach(connection, hello)?;
     let id = hello.connection();
-    let purpose = if hello.is_for_link() {
-        let opened = reader::open(backend, connection, hello);
-        let (link, lane) = opened.inspect_err(|_| {
-            backend.detach(connection, id, false);
-            connection.post_first(&[]);
-        })?;
-        Purpose::Lane(link, lane)
-    } else if is_sentinel {
-        Purpose::Sentinel
-    } else {
-        Purpose::Client
+    let purpose = match hello.role() {
+        Role::Control => Purpose::Control,
+        Role::Calls { slot } => Purpose::Calls { slot },
+        Role::Sentinel => Purpose::Sentinel,
+        Role::Lane { is_main } => {
+            let opened = reader::open(backend, connection, hello.client, is_main);
+            let (link, lane) = opened.inspect_err(|_| {
+                backend.detach(connection, id, false);
+                connection.post_first(&[]);
+            })?;
+            Purpose::Lane(link, lane)
+        }
     };
     // A read timeout would cost a kernel timer for every request, so only reads within a frame
     // have deadlines.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::codec::{Wire, choice, malformed, record};
+use super::link::{BULK_LANE, MAIN_LANE};
 use crate::cluster::task::TaskId;
 use crate::error::{Error, Result, error};
 use crate::protocol::token::Proof;
@@ -46,6 +47,33 @@ pub fn check_versions(client: (u16, u16), coordinator: (u16, u16)) -> Result<()>
         "the client speaks {client} of the protocol, and the coordinator {coordinator}; \
          install the same release of coordination-service at both ends"
     ))
+}
+
+/// What a connection is for. The wire says so by the hello's slot and attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Control,
+    Calls {
+        slot: u32,
+    },
+    Sentinel,
+    /// One of the two connections of a relay's link.
+    Lane {
+        is_main: bool,
+    },
+}
+
+impl Hello {
+    pub fn role(&self) -> Role {
+        match self.slot {
+            None => Role::Control,
+            Some(MAIN_LANE) => Role::Lane { is_main: true },
+            Some(BULK_LANE) => Role::Lane { is_main: false },
+            // A client's control connection comes first, so no call connection has this attempt.
+            Some(_) if self.attempt == SENTINEL_ATTEMPT => Role::Sentinel,
+            Some(slot) => Role::Calls { slot },
+        }
+    }
 }
 
 impl Wire for Hello {

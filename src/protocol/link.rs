@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::codec::{choice, record};
 use super::control::{Heartbeat, HeartbeatResponse};
-use super::handshake::{Hello, SessionParams};
+use super::handshake::{Hello, Role, SessionParams};
 use crate::error::Error;
 
 /// The slots that make a hello the start of a link's lane, and not of a client's connection.
@@ -19,7 +19,7 @@ pub const PLACES: usize = 4;
 
 impl Hello {
     pub fn is_for_link(&self) -> bool {
-        matches!(self.slot, Some(MAIN_LANE | BULK_LANE))
+        matches!(self.role(), Role::Lane { .. })
     }
 
     pub fn connection(&self) -> ConnectionId {

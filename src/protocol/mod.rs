@@ -23,7 +23,9 @@ pub use control::{Heartbeat, HeartbeatResponse, OpenSection, RequestId, Span};
 pub use frame::{
     CHECK_STEP, FrameReader, append_frame, frame_head, listed_keys, small_frame, write_frame,
 };
-pub use handshake::{Handshake, Hello, SENTINEL_ATTEMPT, SessionParams, VERSION, check_versions};
+pub use handshake::{
+    Handshake, Hello, Role, SENTINEL_ATTEMPT, SessionParams, VERSION, check_versions,
+};
 pub use reply::{Change, Joined, LateJoin, LiveSet, LockHolder, Reply, split_payload};
 pub use request::{Element, Operation, Reduction, Request, Scope, WriteMode};
 

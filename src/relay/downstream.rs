@@ -17,7 +17,7 @@ use crate::front::registry::Registry;
 use crate::limits::heartbeat_interval;
 use crate::protocol::link::{Caller, ConnectionId, Control, Down, Up};
 use crate::protocol::{
-    Heartbeat, HeartbeatResponse, Hello, Request, SENTINEL_ATTEMPT, SessionParams, small_frame,
+    Heartbeat, HeartbeatResponse, Hello, Request, Role, SessionParams, small_frame,
 };
 use crate::state::{Answer, CallId, ClientId};
 
@@ -117,19 +117,10 @@ impl Backend for Shared {
         self.core.lock().stopped
     }
 
-    fn is_for_sentinel(&self, hello: &Hello) -> bool {
-        let is_spare = |slot: u32| {
-            let core = self.core.lock();
-            (core.outage.params.as_ref()).is_some_and(|it| it.calls_in_flight == slot as usize)
-        };
-        hello.attempt == SENTINEL_ATTEMPT && hello.slot.is_some_and(is_spare)
-    }
-
     /// Those of the coordinator are in its history already, and the others only in this relay's log.
     fn note_refusal(&self, _: String, _: &Error) {}
 
     fn attach(&self, connection: &Arc<Connection>, hello: &Hello) -> Result<SessionParams> {
-        let is_sentinel = self.is_for_sentinel(hello);
         let mut core = self.core.lock();
         if hello.is_for_link() && core.opening_id == Some(hello.client) {
             let fault = "that address leads to this relay itself; give it another (--bind)";
@@ -157,7 +148,7 @@ impl Backend for Shared {
             return Ok(params);
         };
         let mut params = with_patience(uplink.params.clone(), hello);
-        if is_sentinel {
+        if hello.role() == Role::Sentinel {
             // Only the end that sees the connections close has a use for it.
             (_, params.session_id) = hello.resume.unwrap_or_default();
             return Ok(params);

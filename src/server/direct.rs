@@ -3,22 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::admission::{Admitted, Route};
 use super::effects::Effects;
 use super::relayed;
 use super::shared::Shared;
 use crate::budget::Payload;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::front::backend::{Backend, Front};
 use crate::front::calls::send_keep_alive;
 use crate::front::connection::{Connection, Sentinel};
 use crate::front::link::Link;
 use crate::front::registry::Registry;
-use crate::protocol::link::{Caller, ConnectionId, Control, Down, Up};
+use crate::protocol::link::{Caller, ConnectionId, Control, Up};
 use crate::protocol::{
-    Heartbeat, HeartbeatResponse, Hello, Reply, Request, SENTINEL_ATTEMPT, SessionParams,
-    small_frame,
+    Heartbeat, HeartbeatResponse, Hello, Reply, Request, SessionParams, small_frame,
 };
-use crate::state::{Answer, CallId, Input, Response};
+use crate::state::{Answer, CallId, Input};
 
 impl Backend for Shared {
     fn front(&self) -> &Front {
@@ -33,11 +33,6 @@ impl Backend for Shared {
         self.core.lock().stopped
     }
 
-    fn is_for_sentinel(&self, hello: &Hello) -> bool {
-        let spare_slot = self.config.limits.calls_in_flight as u32;
-        hello.slot == Some(spare_slot) && hello.attempt == SENTINEL_ATTEMPT
-    }
-
     fn note_refusal(&self, host: String, refusal: &Error) {
         let refusal = refusal.clone();
         self.apply(Input::Refused { host, refusal });
@@ -50,47 +45,20 @@ impl Backend for Shared {
                 false => None,
             };
         let mut core = self.core.lock();
-        if core.stopped {
-            return Err(error!(Unavailable, "the coordinator is stopping"));
-        }
         if hello.is_for_link() {
+            core.check_running()?;
             self.config.check_run(hello)?;
             core.registry.check_room(hello, None)?;
             core.registry.take_over(hello, connection);
             return Ok(self.config.session_params(0));
         }
-        let rank = core.state.config().check_hello(hello)?;
-        let needs_place = !self.is_for_sentinel(hello);
-        if needs_place {
-            core.registry.check_room(hello, rank)?;
-        }
-        let input = Input::Attach {
-            hello: hello.clone(),
-            reached_at,
-        };
-        let output = self.step(&mut core, input);
         let mut effects = Effects::default();
-        let mut replaced = None;
-        if needs_place && let Some(Response::Welcome(_)) = output.response {
-            // Other threads can post to it from here on, and the welcome must be first.
-            connection.hold_posts();
-            replaced = core.registry.insert(hello, rank, connection.clone());
-            let client = hello.client;
-            if let Some(link) = core
-                .relayed
-                .remove(client)
-                .and_then(|id| core.registry.link(id))
-            {
-                effects.for_link(link).push(Down::Dismiss { client });
-            }
-        }
-        let response = self.address(&mut core, output, &mut effects);
+        let route = Route::Direct(connection);
+        let admitted = self.admit(&mut core, hello, route, reached_at, &mut effects);
         self.release(core, effects);
-        let params = match response {
-            Some(Response::Welcome(params)) => params,
-            Some(Response::Refusal(refusal)) => return Err(refusal),
-            _ => unreachable!("the rules welcome or refuse every hello"),
-        };
+        let Admitted {
+            params, replaced, ..
+        } = admitted?;
         if self.must_commit_first(hello) && !self.await_commit(self.front.handshake_timeout) {
             connection.cut();
         }

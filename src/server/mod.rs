@@ -1,5 +1,6 @@
 //! The coordinator: sockets and threads around the rules in `state`.
 
+mod admission;
 mod builder;
 mod committer;
 mod direct;

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::admission::{Admitted, Route};
 use super::effects::Effects;
 use super::shared::{Core, Shared};
 use crate::budget::Payload;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::front::handshake::is_routine;
 use crate::front::link::Link;
 use crate::protocol::link::{Caller, Control, Down, Up, add_response};
 use crate::protocol::{Hello, Request};
-use crate::state::{ClientId, Input, Response};
+use crate::state::{ClientId, Input};
 
 pub fn take_message(shared: &Shared, link: &Arc<Link>, message: Up) {
     let mut core = shared.lock_for_client(|| link.keep_alive());
@@ -82,22 +83,9 @@ fn dismiss_if_stranger(core: &Core, link: &Link, client: ClientId) -> bool {
 
 fn attach(shared: &Shared, core: &mut Core, link: &Arc<Link>, hello: Hello, effects: &mut Effects) {
     let connection = hello.connection();
-    let client = hello.client;
-    if core.stopped {
-        let error = error!(Unavailable, "the coordinator is stopping");
-        return link.post(&Down::Refusal { connection, error });
-    }
-    let rank = core.state.config().check_hello(&hello).ok().flatten();
     let must_commit = shared.must_commit_first(&hello) && core.commits.refusal.is_none();
-    let reached_at = link.reached_at;
-    let mut output = shared.step(core, Input::Attach { hello, reached_at });
-    match output.response.take() {
-        Some(Response::Welcome(params)) => {
-            effects.closing.extend(core.registry.remove_client(client));
-            let former = core.relayed.insert(link.id, connection);
-            if let Some(former) = former.and_then(|id| core.registry.link(id)) {
-                effects.for_link(former).push(Down::Dismiss { client });
-            }
+    match shared.admit(core, &hello, Route::Link(link.id), link.reached_at, effects) {
+        Ok(Admitted { rank, params, .. }) => {
             let welcome = Down::Welcome {
                 connection,
                 rank,
@@ -112,7 +100,7 @@ fn attach(shared: &Shared, core: &mut Core, link: &Arc<Link>, hello: Hello, effe
                 link.post(&welcome);
             }
         }
-        Some(Response::Refusal(error)) => {
+        Err(error) => {
             if !is_routine(&error) {
                 let (host, refusal) = (link.host(), error.clone());
                 let recorded = shared.step(core, Input::Refused { host, refusal });
@@ -120,9 +108,7 @@ fn attach(shared: &Shared, core: &mut Core, link: &Arc<Link>, hello: Hello, effe
             }
             link.post(&Down::Refusal { connection, error });
         }
-        _ => unreachable!("the rules welcome or refuse every hello"),
     }
-    shared.address(core, output, effects);
 }
 
 pub fn take_requests(
@@ -150,7 +136,7 @@ pub fn take_requests(
     let mut payload = Some(payload);
     let ask_all = || {
         for caller in callers {
-            // One that its client has given up can be overtaken by the next, which came by the other lane.
+            // A request that was given up can arrive after its slot's next, which took the other lane.
             let is_overtaken = core.routes.awaited(caller.into()) > Some(caller.sequence);
             if is_overtaken || dismiss_if_stranger(&core, link, caller.client) {
                 continue;

@@ -21,7 +21,7 @@ use crate::front::throttle::Throttle;
 use crate::protocol::link::{Caller, Control, Down, add_response};
 use crate::protocol::token::Token;
 use crate::protocol::{Heartbeat, HeartbeatResponse, Hello, Request};
-use crate::state::{Answer, Config, Event, Input, Output, Response, State, Time};
+use crate::state::{Answer, ClientId, Config, Event, Input, Output, Response, State, Time};
 use crate::status::Status;
 use crate::transport::tls::ServerTls;
 
@@ -46,6 +46,21 @@ impl Core {
     /// Whether a reply could now tell of something that a crash would lose. Never without a state directory.
     pub fn is_ahead_of_disk(&self) -> bool {
         self.state.version() > self.commits.version
+    }
+
+    /// Refuses a hello that comes after the stop.
+    pub fn check_running(&self) -> Result<()> {
+        match self.stopped {
+            true => Err(error!(Unavailable, "the coordinator is stopping")),
+            false => Ok(()),
+        }
+    }
+
+    /// Tells the link that has carried a client, if one has, to end the client's connections.
+    pub fn dismiss(&self, client: ClientId, link: Option<LinkId>, effects: &mut Effects) {
+        if let Some(link) = link.and_then(|id| self.registry.link(id)) {
+            effects.for_link(link).push(Down::Dismiss { client });
+        }
     }
 
     /// What a request gets in place of being applied, while the disk is full or failing.
@@ -181,13 +196,8 @@ impl Shared {
         }
         for client in output.disconnects {
             effects.closing.extend(core.registry.remove_client(client));
-            if let Some(link) = core
-                .relayed
-                .remove(client)
-                .and_then(|id| core.registry.link(id))
-            {
-                effects.for_link(link).push(Down::Dismiss { client });
-            }
+            let link = core.relayed.remove(client);
+            core.dismiss(client, link, effects);
         }
         if let Some(next_tick) = output.next_tick {
             core.next_tick = next_tick;

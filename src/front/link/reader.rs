@@ -4,14 +4,14 @@ use std::io::{self, BufReader, ErrorKind, Read};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Lane, Link, time_to_finish};
+use super::{Lane, Link, LinkId, time_to_finish};
 use crate::error::{Result, error};
 use crate::front::backend::Backend;
 use crate::front::connection::Connection;
 use crate::front::intake::receive;
 use crate::limits::{heartbeat_interval, link_timeout};
-use crate::protocol::link::{MAIN_LANE, MESSAGE_BYTES, MOST_CLIENTS, Up};
-use crate::protocol::{FrameReader, Hello, SessionParams};
+use crate::protocol::link::{MESSAGE_BYTES, MOST_CLIENTS, Up};
+use crate::protocol::{FrameReader, SessionParams};
 use crate::text::clip;
 
 const READ_AHEAD: usize = 4 << 10;
@@ -21,19 +21,18 @@ const HOST_BYTES: usize = 255;
 pub fn open(
     backend: &impl Backend,
     connection: &Connection,
-    hello: &Hello,
+    id: LinkId,
+    is_main: bool,
 ) -> Result<(Arc<Link>, Arc<Lane>)> {
     let lane = Lane::new(connection.stream.clone());
-    backend.with_registry(|registry| match registry.link(hello.client) {
-        None if hello.slot == Some(MAIN_LANE) => {
+    backend.with_registry(|registry| match registry.link(id) {
+        None if is_main => {
             let host = connection.peer.ip().to_canonical().to_string();
-            let link = Arc::new(Link::new(hello.client, lane.clone(), host));
+            let link = Arc::new(Link::new(id, lane.clone(), host));
             registry.add_link(link.clone());
             Ok((link, lane))
         }
-        Some(link) if hello.slot != Some(MAIN_LANE) && link.bulk.set(lane.clone()).is_ok() => {
-            Ok((link.clone(), lane))
-        }
+        Some(link) if !is_main && link.bulk.set(lane.clone()).is_ok() => Ok((link.clone(), lane)),
         _ => Err(error!(
             Unavailable,
             "this lane belongs to no link that lacks it"
