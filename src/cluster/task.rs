@@ -206,7 +206,7 @@ impl fmt::Display for TaskList {
 }
 
 /// How the coordinator sees a task.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum TaskState {
     /// It has not registered, or it has left or shut down.

@@ -5,18 +5,19 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::json_text::{escape, read_task, read_time, show_time};
+use super::json_text::{as_date, escape};
 use crate::cluster::task::TaskId;
 use crate::error::{Result, error};
 use crate::text::Printable;
 
 /// One thing that has happened. `Display` gives the line that `coordinator history` prints.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct HistoryEntry {
     /// Counts from 1, in the order of recording. A gap means that entries have been dropped.
     pub id: u64,
     /// When it happened, or for several events the first, by the coordinator's clock.
+    #[serde(with = "as_date")]
     pub time: SystemTime,
     /// The generation that it belongs to, which for a failed start is the one that did not form.
     pub generation: u64,
@@ -80,14 +81,13 @@ impl fmt::Display for HistoryKind {
 impl HistoryEntry {
     /// One line of JSON, escaped as [`Status::to_json`](super::Status::to_json) is.
     pub fn to_json(&self) -> String {
-        escape(&serde_json::to_string(&EntryJson::new(self)).expect("it holds no map"))
+        escape(&serde_json::to_string(self).expect("it holds no map"))
     }
 
     /// Reads what [`to_json`](Self::to_json) gives, such as a line of a history file.
     pub fn from_json(json: &[u8]) -> Result<HistoryEntry> {
-        serde_json::from_slice::<EntryJson>(json)
-            .map_err(|cause| error!(Unknown, "an entry of the history cannot be read: {cause}"))?
-            .read()
+        serde_json::from_slice(json)
+            .map_err(|cause| error!(Unknown, "an entry of the history cannot be read: {cause}"))
     }
 }
 
@@ -101,45 +101,5 @@ impl fmt::Display for HistoryEntry {
             self.kind.to_string(),
             Printable(&self.message)
         )
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct EntryJson {
-    id: u64,
-    time: String,
-    generation: u64,
-    kind: HistoryKind,
-    task: Option<String>,
-    host: Option<String>,
-    message: String,
-    count: u64,
-}
-
-impl EntryJson {
-    pub fn new(entry: &HistoryEntry) -> EntryJson {
-        EntryJson {
-            id: entry.id,
-            time: show_time(entry.time),
-            generation: entry.generation,
-            kind: entry.kind,
-            task: entry.task.as_ref().map(TaskId::to_string),
-            host: entry.host.clone(),
-            message: entry.message.clone(),
-            count: entry.count,
-        }
-    }
-
-    pub fn read(self) -> Result<HistoryEntry> {
-        Ok(HistoryEntry {
-            id: self.id,
-            time: read_time(&self.time)?,
-            generation: self.generation,
-            kind: self.kind,
-            task: self.task.as_deref().map(read_task).transpose()?,
-            host: self.host,
-            message: self.message,
-            count: self.count,
-        })
     }
 }

@@ -1,31 +1,29 @@
 //! The status as JSON, which is both what scripts read and how a client receives it.
 //!
-//! The structs here are the released format, apart from the public types so that neither changes
-//! the other by accident.
+//! A public type whose shape is that of its JSON derives it. The structs here are for the others.
+
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 use super::groups::{TaskGroup, task_list};
-use super::history::EntryJson;
-use super::json_text::{duration, escape, read_task, read_time, seconds, show_time};
-use super::stragglers::StragglerJson;
+use super::json_text::{as_date, duration, escape, seconds};
 use super::{
-    Activity, ClusterPhase, Condition, Counters, HostStatus, OpenWait, Status, StoreWait,
-    TaskReport,
+    Activity, ClusterPhase, Condition, Counters, HistoryEntry, HostStatus, OpenWait, Status,
+    StoreWait, Straggler, TaskReport,
 };
-use crate::cluster::task::{TaskId, TaskList, TaskState, TaskStatus};
+use crate::cluster::task::{TaskId, TaskState, TaskStatus};
 use crate::error::{Code, Error, Result, error};
-use crate::text::quoted;
 
 #[derive(Serialize, Deserialize)]
 struct StatusJson {
     generation: u64,
-    phase: String,
+    phase: ClusterPhase,
     summary: String,
     failure: Option<ErrorJson>,
     groups: Vec<GroupJson>,
-    waits: Vec<WaitJson>,
-    store_waits: Vec<StoreWaitJson>,
+    waits: Vec<OpenWait>,
+    store_waits: Vec<StoreWait>,
     preemption: Option<String>,
     steady: bool,
     store: StoreJson,
@@ -33,8 +31,9 @@ struct StatusJson {
     parked_calls: usize,
     watchers: usize,
     tasks: Vec<TaskJson>,
-    time: String,
-    history: Vec<EntryJson>,
+    #[serde(with = "as_date")]
+    time: SystemTime,
+    history: Vec<HistoryEntry>,
     stragglers: Vec<StragglerJson>,
     straggling_hosts: Vec<StragglerJson>,
     hosts: Vec<HostStatus>,
@@ -57,12 +56,12 @@ impl Status {
     pub fn to_json(&self) -> String {
         let json = StatusJson {
             generation: self.generation,
-            phase: self.phase.name().to_owned(),
+            phase: self.phase,
             summary: self.headline(),
             failure: self.failure.as_ref().map(ErrorJson::new),
             groups: self.groups().iter().map(GroupJson::new).collect(),
-            waits: self.waits.iter().map(WaitJson::new).collect(),
-            store_waits: self.store_waits.iter().map(StoreWaitJson::new).collect(),
+            waits: self.waits.clone(),
+            store_waits: self.store_waits.clone(),
             preemption: self.preemption.clone(),
             steady: self.is_steady,
             store: StoreJson {
@@ -77,14 +76,10 @@ impl Status {
             tasks: self.tasks.iter().map(TaskJson::new).collect(),
             hosts: self.hosts.clone(),
             hosts_summary: self.hosts_summary.clone(),
-            time: show_time(self.time),
-            history: self.history.iter().map(EntryJson::new).collect(),
-            stragglers: self.stragglers.iter().map(StragglerJson::new).collect(),
-            straggling_hosts: self
-                .straggling_hosts
-                .iter()
-                .map(StragglerJson::new)
-                .collect(),
+            time: self.time,
+            history: self.history.clone(),
+            stragglers: StragglerJson::list(&self.stragglers),
+            straggling_hosts: StragglerJson::list(&self.straggling_hosts),
         };
         escape(&serde_json::to_string(&json).expect("these structs hold no map"))
     }
@@ -101,27 +96,19 @@ impl Status {
         let json: StatusJson =
             serde_json::from_str(text).map_err(|cause| error!(Unknown, "{cause}"))?;
         let tasks = json.tasks.into_iter().map(TaskJson::read);
-        let waits = json.waits.into_iter().map(WaitJson::read);
-        let history = json.history.into_iter().map(EntryJson::read);
-        let stragglers = json.stragglers.into_iter().map(StragglerJson::read);
-        let hosts = json.straggling_hosts.into_iter().map(StragglerJson::read);
         Ok(Status {
-            time: read_time(&json.time)?,
-            history: history.collect::<Result<_>>()?,
-            stragglers: stragglers.collect::<Result<_>>()?,
-            straggling_hosts: hosts.collect::<Result<_>>()?,
+            time: json.time,
+            history: json.history,
+            stragglers: StragglerJson::read(json.stragglers),
+            straggling_hosts: StragglerJson::read(json.straggling_hosts),
             hosts: json.hosts,
             hosts_summary: json.hosts_summary,
             generation: json.generation,
-            phase: named(&json.phase, ClusterPhase::ALL, ClusterPhase::name)?,
-            failure: json.failure.map(ErrorJson::read).transpose()?,
+            phase: json.phase,
+            failure: json.failure.map(ErrorJson::read),
             tasks: tasks.collect::<Result<_>>()?,
-            waits: waits.collect::<Result<_>>()?,
-            store_waits: json
-                .store_waits
-                .into_iter()
-                .map(StoreWaitJson::read)
-                .collect(),
+            waits: json.waits,
+            store_waits: json.store_waits,
             preemption: json.preemption,
             is_steady: json.steady,
             keys: json.store.keys,
@@ -139,9 +126,9 @@ impl Status {
 struct ErrorJson {
     code: String,
     message: String,
-    task: Option<String>,
+    task: Option<TaskId>,
     reported: bool,
-    missing: Vec<String>,
+    missing: Vec<TaskId>,
 }
 
 impl ErrorJson {
@@ -149,28 +136,27 @@ impl ErrorJson {
         ErrorJson {
             code: error.code().to_string(),
             message: error.message().to_owned(),
-            task: error.origin().map(TaskId::to_string),
+            task: error.origin().cloned(),
             reported: error.is_reported(),
-            missing: error.missing().iter().map(TaskId::to_string).collect(),
+            missing: error.missing().to_vec(),
         }
     }
 
     /// Every error in a status is a root cause.
-    fn read(self) -> Result<Error> {
+    fn read(self) -> Error {
         let mut codes = (1..=u8::MAX).map_while(Code::from_number);
         let code = codes.find(|code| code.to_string() == self.code);
-        let origin = self.task.as_deref().map(read_task).transpose()?;
         let error = Error::new(code.unwrap_or(Code::Unknown), self.message);
-        let error = error.with_missing(read_tasks(&self.missing)?);
-        Ok(error.into_root(origin, self.reported))
+        let error = error.with_missing(task_list(&Vec::from_iter(&self.missing)));
+        error.into_root(self.task, self.reported)
     }
 }
 
 #[derive(Serialize, Deserialize)]
 struct TaskJson {
-    task: String,
-    state: String,
-    condition: String,
+    task: TaskId,
+    state: TaskState,
+    condition: Condition,
     activity: String,
     seconds: Option<f64>,
     host: Option<String>,
@@ -189,9 +175,9 @@ impl TaskJson {
             status, activity, ..
         } = report;
         TaskJson {
-            task: status.task.to_string(),
-            state: state_name(status.state).to_owned(),
-            condition: activity.condition.name().to_owned(),
+            task: status.task.clone(),
+            state: status.state,
+            condition: activity.condition,
             activity: activity.text.clone(),
             seconds: activity.age.map(seconds),
             host: status.host.clone(),
@@ -204,23 +190,18 @@ impl TaskJson {
     }
 
     fn read(self) -> Result<TaskReport> {
-        let states = [
-            TaskState::Disconnected,
-            TaskState::Connected,
-            TaskState::Error,
-        ];
         let incarnation = self.incarnation.as_deref().map(str::parse).transpose();
         let status = TaskStatus {
-            task: read_task(&self.task)?,
-            state: named(&self.state, states, state_name)?,
+            task: self.task,
+            state: self.state,
             incarnation: incarnation.map_err(|cause| error!(Unknown, "an incarnation: {cause}"))?,
             host: self.host,
             pid: self.pid,
             since_heartbeat: self.seconds_since_heartbeat.map(duration),
-            error: self.error.map(ErrorJson::read).transpose()?,
+            error: self.error.map(ErrorJson::read),
         };
         let activity = Activity {
-            condition: named(&self.condition, Condition::ALL, Condition::name)?,
+            condition: self.condition,
             text: self.activity,
             age: self.seconds.map(duration),
         };
@@ -233,62 +214,30 @@ impl TaskJson {
 }
 
 #[derive(Serialize, Deserialize)]
-struct WaitJson {
-    name: String,
-    arrived: usize,
-    missing: Vec<String>,
-    seconds: f64,
+struct StragglerJson {
+    #[serde(flatten)]
+    straggler: Straggler,
     summary: String,
 }
 
-impl WaitJson {
-    fn new(wait: &OpenWait) -> WaitJson {
-        WaitJson {
-            name: wait.name.clone(),
-            arrived: wait.arrived,
-            missing: wait.missing().iter().map(TaskId::to_string).collect(),
-            seconds: seconds(wait.age),
-            summary: wait.summary.clone(),
-        }
+impl StragglerJson {
+    fn list(stragglers: &[Straggler]) -> Vec<StragglerJson> {
+        let with_summary = |straggler: &Straggler| StragglerJson {
+            straggler: straggler.clone(),
+            summary: straggler.to_string(),
+        };
+        stragglers.iter().map(with_summary).collect()
     }
 
-    fn read(self) -> Result<OpenWait> {
-        Ok(OpenWait {
-            name: self.name,
-            arrived: self.arrived,
-            age: duration(self.seconds),
-            missing: read_tasks(&self.missing)?,
-            summary: self.summary,
-        })
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-struct StoreWaitJson {
-    seconds: f64,
-    summary: String,
-}
-
-impl StoreWaitJson {
-    fn new(wait: &StoreWait) -> StoreWaitJson {
-        StoreWaitJson {
-            seconds: seconds(wait.age),
-            summary: wait.summary.clone(),
-        }
-    }
-
-    fn read(self) -> StoreWait {
-        StoreWait {
-            age: duration(self.seconds),
-            summary: self.summary,
-        }
+    fn read(list: Vec<StragglerJson>) -> Vec<Straggler> {
+        list.into_iter().map(|json| json.straggler).collect()
     }
 }
 
 #[derive(Serialize, Deserialize)]
 struct GroupJson {
     count: usize,
-    condition: String,
+    condition: Condition,
     activity: String,
     who: String,
 }
@@ -297,35 +246,11 @@ impl GroupJson {
     fn new(group: &TaskGroup<'_>) -> GroupJson {
         GroupJson {
             count: group.size(),
-            condition: group.condition().name().to_owned(),
+            condition: group.condition(),
             activity: group.doing(),
             who: group.who(),
         }
     }
-}
-
-fn state_name(state: TaskState) -> &'static str {
-    match state {
-        TaskState::Disconnected => "Disconnected",
-        TaskState::Connected => "Connected",
-        TaskState::Error => "Error",
-    }
-}
-
-/// The one of `choices` that has this name.
-fn named<T: Copy>(
-    name: &str,
-    choices: impl IntoIterator<Item = T>,
-    name_of: fn(T) -> &'static str,
-) -> Result<T> {
-    let found = choices.into_iter().find(|choice| name_of(*choice) == name);
-    found.ok_or_else(|| error!(Unknown, "this release does not know {}", quoted(name)))
-}
-
-fn read_tasks(names: &[String]) -> Result<TaskList> {
-    let tasks = names.iter().map(|name| read_task(name));
-    let tasks: Vec<TaskId> = tasks.collect::<Result<_>>()?;
-    Ok(task_list(&Vec::from_iter(&tasks)))
 }
 
 #[cfg(test)]

@@ -1,10 +1,12 @@
 //! How the JSON forms write text, tasks and times.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use super::groups::task_list;
 use crate::cluster::ranks::MAX_TASKS;
-use crate::cluster::task::TaskId;
-use crate::error::{Result, error};
+use crate::cluster::task::{TaskId, TaskList};
 use crate::text::quoted;
 
 /// Rewrites the characters that JSON allows in a string, but that a terminal or a browser acts on.
@@ -23,12 +25,35 @@ pub fn escape(json: &str) -> String {
     escaped
 }
 
-pub fn read_task(name: &str) -> Result<TaskId> {
-    let task: TaskId = name.parse()?;
-    if task.index() >= MAX_TASKS as usize {
-        return Err(error!(Unknown, "no cluster holds {task}"));
+/// A task's name, such as `worker:3`.
+impl Serialize for TaskId {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(self)
     }
-    Ok(task)
+}
+
+impl<'de> Deserialize<'de> for TaskId {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<TaskId, D::Error> {
+        let name = String::deserialize(input)?;
+        let task: TaskId = name.parse().map_err(de::Error::custom)?;
+        if task.index() >= MAX_TASKS as usize {
+            return Err(de::Error::custom(format!("no cluster holds {task}")));
+        }
+        Ok(task)
+    }
+}
+
+impl Serialize for TaskList {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        self.as_slice().serialize(out)
+    }
+}
+
+impl<'de> Deserialize<'de> for TaskList {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<TaskList, D::Error> {
+        let tasks = Vec::<TaskId>::deserialize(input)?;
+        Ok(task_list(&Vec::from_iter(&tasks)))
+    }
 }
 
 /// To the millisecond.
@@ -41,12 +66,32 @@ pub fn duration(seconds: f64) -> Duration {
     Duration::from_millis((seconds * 1e3).round() as u64)
 }
 
-/// In UTC, to the millisecond.
-pub fn show_time(time: SystemTime) -> String {
-    humantime::format_rfc3339_millis(time).to_string()
+/// A duration as [`seconds`].
+pub mod as_seconds {
+    use super::*;
+
+    pub fn serialize<S: Serializer>(duration: &Duration, out: S) -> Result<S::Ok, S::Error> {
+        seconds(*duration).serialize(out)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+        f64::deserialize(input).map(duration)
+    }
 }
 
-pub fn read_time(text: &str) -> Result<SystemTime> {
-    humantime::parse_rfc3339(text)
-        .map_err(|cause| error!(Unknown, "{} is no time: {cause}", quoted(text)))
+/// A time in UTC, to the millisecond.
+pub mod as_date {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    pub fn serialize<S: Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(&humantime::format_rfc3339_millis(*time))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<SystemTime, D::Error> {
+        let text = String::deserialize(input)?;
+        humantime::parse_rfc3339(&text)
+            .map_err(|cause| de::Error::custom(format!("{} is no time: {cause}", quoted(&text))))
+    }
 }

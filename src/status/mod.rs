@@ -30,9 +30,12 @@ mod stragglers;
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
+
 pub(crate) use self::counters::{Counters, FailureKind};
 pub use self::history::{HistoryEntry, HistoryKind};
 pub use self::hosts::{HostState, HostStatus};
+use self::json_text::as_seconds;
 pub use self::stragglers::{Lateness, Straggler};
 use crate::cluster::task::{TaskId, TaskList, TaskStatus};
 use crate::error::Error;
@@ -92,7 +95,8 @@ pub struct Status {
 }
 
 /// How far a generation has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ClusterPhase {
     /// The first generation is waiting for its tasks.
@@ -106,8 +110,6 @@ pub enum ClusterPhase {
 }
 
 impl ClusterPhase {
-    const ALL: [Self; 4] = [Self::Forming, Self::Running, Self::Failed, Self::Finished];
-
     fn name(self) -> &'static str {
         match self {
             Self::Forming => "forming",
@@ -143,7 +145,8 @@ pub struct Activity {
 }
 
 /// What a task is doing, in broad terms. The most alarming are ordered first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Condition {
     /// It has died, or has reported an error.
@@ -185,16 +188,17 @@ impl Condition {
 /// An open round, the shutdown barrier, or the forming of a generation.
 ///
 /// `Display` gives a line such as `61 of 64 tasks have joined; waiting for worker:7, 12-13`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct OpenWait {
     /// The round's name, not escaped, or else the call that waits, such as `connect` or `shutdown`.
     pub name: String,
     /// How many tasks have arrived.
     pub arrived: usize,
-    /// How long it has been open.
-    pub age: Duration,
     missing: TaskList,
+    /// How long it has been open.
+    #[serde(rename = "seconds", with = "as_seconds")]
+    pub age: Duration,
     summary: String,
 }
 
@@ -248,9 +252,10 @@ impl fmt::Display for OpenWait {
 }
 
 /// The calls that wait for one thing in the store.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct StoreWait {
     /// Of the oldest call.
+    #[serde(rename = "seconds", with = "as_seconds")]
     pub age: Duration,
     /// Such as `worker:2 is waiting for the key "data"`.
     pub summary: String,

@@ -3,15 +3,14 @@
 use std::fmt;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
-use super::json_text::{duration, read_task, seconds};
+use super::json_text::as_seconds;
 use crate::cluster::task::TaskId;
-use crate::error::Result;
 use crate::text::{Printable, counted, quoted, show_duration};
 
 /// A task or a host that comes last more often than chance explains. `Display` says so in one sentence.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Straggler {
     /// The task, or `None` if this is about a whole host.
@@ -27,14 +26,16 @@ pub struct Straggler {
 }
 
 /// How much a straggler has held the others up. For a section, it is estimated from samples.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Lateness {
     /// How often it came last, well after the others.
     pub times: u64,
     /// How long it kept them waiting.
+    #[serde(rename = "seconds", with = "as_seconds")]
     pub waited: Duration,
     /// That as a part of the whole time, from 0 to 1.
+    #[serde(serialize_with = "to_four_places")]
     pub share: f64,
 }
 
@@ -63,60 +64,6 @@ impl fmt::Display for Straggler {
     }
 }
 
-#[derive(Serialize, Deserialize)]
-pub(super) struct StragglerJson {
-    task: Option<String>,
-    host: String,
-    section: Option<String>,
-    lately: LatenessJson,
-    in_all: LatenessJson,
-    summary: String,
-}
-
-impl StragglerJson {
-    pub fn new(straggler: &Straggler) -> StragglerJson {
-        StragglerJson {
-            task: straggler.task.as_ref().map(TaskId::to_string),
-            host: straggler.host.clone(),
-            section: straggler.section.clone(),
-            lately: LatenessJson::new(straggler.lately),
-            in_all: LatenessJson::new(straggler.in_all),
-            summary: straggler.to_string(),
-        }
-    }
-
-    pub fn read(self) -> Result<Straggler> {
-        Ok(Straggler {
-            task: self.task.as_deref().map(read_task).transpose()?,
-            host: self.host,
-            section: self.section,
-            lately: self.lately.read(),
-            in_all: self.in_all.read(),
-        })
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-struct LatenessJson {
-    times: u64,
-    seconds: f64,
-    share: f64,
-}
-
-impl LatenessJson {
-    fn new(lateness: Lateness) -> LatenessJson {
-        LatenessJson {
-            times: lateness.times,
-            seconds: seconds(lateness.waited),
-            share: (lateness.share * 1e4).round() / 1e4,
-        }
-    }
-
-    fn read(self) -> Lateness {
-        Lateness {
-            times: self.times,
-            waited: duration(self.seconds),
-            share: self.share,
-        }
-    }
+fn to_four_places<S: Serializer>(share: &f64, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_f64((share * 1e4).round() / 1e4)
 }
