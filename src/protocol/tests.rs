@@ -106,12 +106,6 @@ fn every_example_decodes_and_encodes_again() {
             "hello" => round_trip::<Hello>(name, &frame),
             "handshake" => round_trip::<Handshake>(name, &frame),
             "heartbeat" => round_trip::<Heartbeat>(name, &frame),
-            // Cut short before its spans, it is a heartbeat too.
-            "heartbeat-2" => {
-                let heartbeat: Heartbeat = decode(&frame[8..]).unwrap();
-                assert_eq!(small_frame(&heartbeat), frame);
-                assert_eq!(heartbeat.spans[0].weight, 4);
-            }
             "response" => round_trip::<HeartbeatResponse>(name, &frame),
             "request" => round_trip::<(u64, Request)>(name, &frame),
             "reply" => round_trip::<Reply>(name, &frame),
@@ -154,6 +148,13 @@ fn every_message_has_an_example() {
     assert_eq!(tags::<hosts::Order>(), shown("order", 9));
     assert_eq!(tags::<link::Up>(), shown("up", 8));
     assert_eq!(tags::<link::Down>(), shown("down", 8));
+}
+
+#[test]
+fn the_examples_span_has_the_weight_that_its_heading_says() {
+    let heartbeats = examples().into_iter().filter(|it| it.kind == "heartbeat");
+    let spans = heartbeats.flat_map(|it| decode::<Heartbeat>(&it.frame[8..]).unwrap().spans);
+    assert_eq!(Vec::from_iter(spans.map(|span| span.weight)), [4]);
 }
 
 #[test]
