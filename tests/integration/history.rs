@@ -337,3 +337,29 @@ fn a_saved_file_is_printed_without_its_torn_lines() {
     has(&print("/dev/zero", 1), &["too long"]);
     has(&print(&scratch.path("absent"), 2), &["cannot read"]);
 }
+
+#[test]
+fn a_coordinator_that_carries_on_adds_only_its_own_entries_to_the_file() {
+    let scratch = Scratch::new();
+    let (file, state) = (scratch.path("history"), scratch.path("state"));
+    for _ in 0..3 {
+        let (server, address) = server(&format!("-n 1 --state-dir {state} --history-file {file}"));
+        // A task that the cluster lacks is refused, which makes an entry.
+        let stranger = Agent::builder(address, 5).connect();
+        fails(stranger, Code::InvalidArgument, &[]);
+        server.signal(Signal::TERM);
+        server.finish(0);
+    }
+    let written = json_lines(&fs::read_to_string(file).unwrap());
+    let ids = written.iter().map(|entry| &entry["id"]);
+    assert!(ids.eq(1..=5), "{written:?}");
+    let kinds = written.iter().map(|entry| &entry["kind"]);
+    let expected = [
+        "refused",
+        "reconnected",
+        "refused",
+        "reconnected",
+        "refused",
+    ];
+    assert!(kinds.eq(expected), "{written:?}");
+}
