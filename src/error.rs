@@ -84,6 +84,8 @@ pub(crate) enum Reason {
     Forgotten = 5,
     /// Another coordinator now answers at the address.
     Restarted = 6,
+    /// The coordinator has said that it was stopped. A client sets this, and it is sent as `Plain`.
+    Stopped = 7,
 }
 
 /// What went wrong, with the root cause as data when it follows from a failure.
@@ -142,6 +144,15 @@ impl Error {
     /// The text, without the code or the root cause, and not escaped.
     pub fn message(&self) -> &str {
         &self.0.message
+    }
+
+    /// The line that `Display` gives, without the code at its start.
+    pub fn detail(&self) -> String {
+        let message = Printable(&self.0.message);
+        match &self.0.lineage {
+            Lineage::Follows(cause) => format!("{message}; root cause: {cause}"),
+            _ => message.to_string(),
+        }
     }
 
     /// The failure that this error follows from: itself for a root cause, and `None` if nothing failed.
@@ -232,11 +243,7 @@ pub(crate) use error;
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.0.code, Printable(&self.0.message))?;
-        match &self.0.lineage {
-            Lineage::Follows(cause) => write!(f, "; root cause: {cause}"),
-            _ => Ok(()),
-        }
+        write!(f, "{}: {}", self.0.code, self.detail())
     }
 }
 

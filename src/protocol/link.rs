@@ -4,14 +4,12 @@ use std::time::Duration;
 
 use super::codec::{choice, record};
 use super::control::{Heartbeat, HeartbeatResponse};
-use super::handshake::{Hello, SessionParams};
+use super::handshake::{Hello, Role, SessionParams};
 use crate::error::Error;
 
 /// The slots that make a hello the start of a link's lane, and not of a client's connection.
 pub const MAIN_LANE: u32 = u32::MAX;
 pub const BULK_LANE: u32 = u32::MAX - 1;
-/// The first version of the protocol that has links.
-pub const LINK_VERSION: u16 = 2;
 /// The most that the fields of a link's message may take.
 pub const MESSAGE_BYTES: usize = 32 << 20;
 /// The most clients whose heartbeats or requests one message may carry, which bounds its time under a lock.
@@ -21,7 +19,7 @@ pub const PLACES: usize = 4;
 
 impl Hello {
     pub fn is_for_link(&self) -> bool {
-        matches!(self.slot, Some(MAIN_LANE | BULK_LANE))
+        matches!(self.role(), Role::Lane { .. })
     }
 
     pub fn connection(&self) -> ConnectionId {

@@ -21,7 +21,7 @@ use crate::front::throttle::Throttle;
 use crate::protocol::link::{Caller, Control, Down, add_response};
 use crate::protocol::token::Token;
 use crate::protocol::{Heartbeat, HeartbeatResponse, Hello, Request};
-use crate::state::{Answer, Config, Event, Input, Output, Response, State, Time};
+use crate::state::{Answer, ClientId, Config, Event, Input, Output, Response, State, Time};
 use crate::status::Status;
 use crate::transport::tls::ServerTls;
 
@@ -48,6 +48,21 @@ impl Core {
         self.state.version() > self.commits.version
     }
 
+    /// Refuses a hello that comes after the stop.
+    pub fn check_running(&self) -> Result<()> {
+        match self.stopped {
+            true => Err(error!(Unavailable, "the coordinator is stopping")),
+            false => Ok(()),
+        }
+    }
+
+    /// Tells the link that has carried a client, if one has, to end the client's connections.
+    pub fn dismiss(&self, client: ClientId, link: Option<LinkId>, effects: &mut Effects) {
+        if let Some(link) = link.and_then(|id| self.registry.link(id)) {
+            effects.for_link(link).push(Down::Dismiss { client });
+        }
+    }
+
     /// What a request gets in place of being applied, while the disk is full or failing.
     pub fn refusal_by_disk(&self, caller: Caller, request: &Request) -> Option<Answer> {
         let refusal = self.commits.refusal.as_ref()?;
@@ -68,6 +83,11 @@ pub struct Shared {
     pub committed: Condvar,
     pub started: Instant,
     pub config: Config,
+    /// Whether the coordinator has a state directory.
+    pub is_saved: bool,
+    /// The id of the last entry of the history that an earlier coordinator made, or 0.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    pub last_inherited_entry: u64,
     pub front: Front,
     pub capacity: Capacity,
     pub viewers: Viewers,
@@ -87,7 +107,10 @@ impl Shared {
         handshake_timeout: Duration,
     ) -> Shared {
         let registry = Registry::new(capacity.tasks(), capacity.shared());
+        let last_inherited_entry = state.last_restored_entry();
         Shared {
+            is_saved: state.is_saving(),
+            last_inherited_entry,
             front: Front {
                 token,
                 tls,
@@ -105,7 +128,7 @@ impl Shared {
                 lingering: false,
                 stopped: false,
                 next_tick: Time::ZERO,
-                commits: Commits::default(),
+                commits: Commits::after(last_inherited_entry),
             }),
             tick_sooner: Condvar::new(),
             news: Condvar::new(),
@@ -173,13 +196,8 @@ impl Shared {
         }
         for client in output.disconnects {
             effects.closing.extend(core.registry.remove_client(client));
-            if let Some(link) = core
-                .relayed
-                .remove(client)
-                .and_then(|id| core.registry.link(id))
-            {
-                effects.for_link(link).push(Down::Dismiss { client });
-            }
+            let link = core.relayed.remove(client);
+            core.dismiss(client, link, effects);
         }
         if let Some(next_tick) = output.next_tick {
             core.next_tick = next_tick;
@@ -251,7 +269,7 @@ impl Shared {
 
     /// A client whose session a crash had lost could not know what had become of its first call.
     pub fn must_commit_first(&self, hello: &Hello) -> bool {
-        self.is_saved() && hello.slot.is_none() && hello.resume.is_none()
+        self.is_saved && hello.slot.is_none() && hello.resume.is_none()
     }
 
     /// The answer to a request that is no business of the rules.
@@ -309,11 +327,11 @@ impl Shared {
         self.carry_out(core, output);
         self.tick_sooner.notify_one();
         self.news.notify_all();
-        if self.is_saved() {
+        if self.is_saved {
             self.await_last_commit(self.config.heartbeat_timeout);
         }
         for connection in &connections {
-            if connection.mailbox.is_expecting() && self.is_saved() {
+            if connection.mailbox.is_expecting() && self.is_saved {
                 // Its answer never reached the disk.
                 connection.cut();
             }
@@ -339,10 +357,5 @@ impl Shared {
             connection.cut();
         }
         connections
-    }
-
-    /// Whether it has a state directory.
-    pub fn is_saved(&self) -> bool {
-        !self.config.recovery_timeout.is_zero()
     }
 }

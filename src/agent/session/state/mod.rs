@@ -321,10 +321,6 @@ impl Session {
     fn next_heartbeat(&self) -> Heartbeat {
         let mut state = self.state.lock();
         let now = state.clock.read(self.started.elapsed());
-        let mut spans = Vec::new();
-        if self.params().version >= 2 {
-            spans = state.sections.take_spans(now, self.interval());
-        }
         Heartbeat {
             probe: state.probe,
             cancels: state.slots.cancels(),
@@ -334,7 +330,7 @@ impl Session {
             report: state.report.clone(),
             goodbye: state.goodbye.clone(),
             locks: state.lease.for_heartbeat(since_boot()),
-            spans,
+            spans: state.sections.take_spans(now, self.interval()),
         }
     }
 
@@ -353,9 +349,21 @@ impl Session {
         }
         if let Some(cause) = response.closed {
             // Calls in flight are not cut, since each is about to get its own reply.
-            self.end(cause, true);
+            self.end(self.mark_if_stop(cause), true);
         } else if was_probed || must_propose {
             self.send_heartbeat();
+        }
+    }
+
+    /// Gives the reason `Stopped` to an error from the peer that tells of an orderly stop.
+    ///
+    /// A client that is no task has no part in a job's failures, so the stop is the only root cause
+    /// that it is sent. A relay's word that the coordinator has gone is no root cause.
+    pub fn mark_if_stop(&self, error: Error) -> Error {
+        let is_root = error.root_cause() == Some(&error);
+        match self.target.task.is_none() && is_root && error.code() == Code::Unavailable {
+            true => error.with_reason(Reason::Stopped),
+            false => error,
         }
     }
 }
