@@ -1,4 +1,4 @@
-# A relay on each node, for the job in kubernetes.yaml. It has not been run; see relays.md.
+# A relay on each node, for the job in kubernetes.yaml. See deploying.md.
 # There, add --relayed to `coordinator serve`, and give the tasks these in place of COORDINATOR_ADDRESS:
 #
 #   - name: NODE_IP

@@ -1,4 +1,4 @@
-# It needs a Secret named "coordinator" with the key "token", and your own image. It has not been run; see launchers.md.
+# It needs a Secret named "coordinator" with the key "token", and your own image. See run.md.
 apiVersion: v1
 kind: Service
 metadata:
@@ -11,7 +11,7 @@ spec:
     - {name: tasks, port: 7470}
     - {name: status, port: 7471}
 ---
-# Use a block volume, and delete it before another job; see state-dir.md.
+# Use a block volume, and delete it before another job; see deploying.md.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

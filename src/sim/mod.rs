@@ -45,7 +45,7 @@ const HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(1600);
 const INCARNATION: u64 = 1;
 const RUN_ID: &str = "run";
 
-/// The promises of docs/promises.md, by their numbers there.
+/// The promises of docs/guarantees.md, by their numbers there.
 #[derive(Clone, Copy, Debug)]
 enum Promise {
     OneOutcome = 1,

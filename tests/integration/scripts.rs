@@ -236,7 +236,7 @@ fn pop_takes_nothing_for_a_closed_output() {
 
 #[test]
 fn the_documented_loop_tells_an_empty_queue_from_a_failure() {
-    let docs = include_str!("../../docs/commands.md");
+    let docs = include_str!("../../docs/reference.md");
     let recipe = &docs[docs.find("while true; do").unwrap()..];
     let recipe = recipe
         .split_once("```")

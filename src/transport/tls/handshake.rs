@@ -20,7 +20,7 @@ pub const FRESH_NAME: &str = "coordinator.invalid";
 /// It is never installed for the process, which may be someone else's.
 #[allow(
     deprecated,
-    reason = "ring has no post-quantum key exchange, as docs/security.md says"
+    reason = "ring has no post-quantum key exchange, as docs/deploying.md says"
 )]
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(CryptoProvider {
