@@ -70,23 +70,21 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     if matches!(lower.as_str(), "never" | "inf" | "infinite") {
         return Ok(Duration::MAX);
     }
+    // humantime knows the units. Its own numbers will not do: it refuses `.5s` and `0.001h`, and takes
+    // `1 2s` for twelve seconds.
     let mut rest = lower.as_str();
     let mut total: Option<f64> = None;
     while !rest.is_empty() {
         let (number, tail) = leading_number(rest).ok_or_else(wrong)?;
         let unit_end = tail.find(|c: char| !c.is_alphabetic());
         let (unit, tail) = tail.split_at(unit_end.unwrap_or(tail.len()));
-        let seconds = match unit {
-            "" if total.is_none() && tail.is_empty() => 1.0,
-            "us" | "µs" => 1e-6,
-            "ms" | "msec" | "millisecond" | "milliseconds" => 1e-3,
-            "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
-            "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
-            "h" | "hr" | "hour" | "hours" => 3600.0,
-            "d" | "day" | "days" => 86400.0,
-            _ => return Err(wrong()),
+        let unit = match unit {
+            "" if total.is_none() && tail.is_empty() => "s",
+            "millisecond" | "milliseconds" => "ms",
+            unit => unit,
         };
-        total = Some(total.unwrap_or(0.0) + number * seconds);
+        let one = humantime::parse_duration(&format!("1{unit}")).map_err(|_| wrong())?;
+        total = Some(total.unwrap_or(0.0) + number * one.as_secs_f64());
         rest = tail.trim_start();
     }
     Duration::try_from_secs_f64(total.ok_or_else(wrong)?).map_err(|_| wrong())
@@ -160,26 +158,14 @@ pub fn read_line_file(path: &Path, what: &str) -> Result<String> {
     if bytes.len() > LONGEST {
         return Err(wrong("is too long; it should hold one line"));
     }
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    match text.as_deref().map(tidy) {
-        None => Err(wrong("is not text")),
-        Some("") => Err(wrong("is empty")),
-        Some(line) if line.contains(['\n', '\r']) => {
-            Err(wrong("has several lines; it should hold one"))
-        }
-        Some(line) if line.contains(char::is_control) => Err(wrong("holds control characters")),
-        Some(line) => Ok(line.to_owned()),
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    match tidy(&text) {
+        _ if is_malformed => Err(wrong("is not text")),
+        "" => Err(wrong("is empty")),
+        line if line.contains(['\n', '\r']) => Err(wrong("has several lines; it should hold one")),
+        line if line.contains(char::is_control) => Err(wrong("holds control characters")),
+        line => Ok(line.to_owned()),
     }
-}
-
-fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
-    let (pairs, _) = bytes.as_chunks();
-    let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-    String::from_utf16(&units).ok()
 }
 
 /// Bytes in lower-case hexadecimal.
@@ -226,6 +212,10 @@ mod tests {
             ("1.5", 1500),
             ("5M", 300_000),
             ("1m 30s", 90_000),
+            (".5s", 500),
+            ("0.001h", 3600),
+            ("250 milliseconds", 250),
+            ("2 HRS", 7_200_000),
         ];
         for (text, millis) in cases {
             assert_eq!(
@@ -242,6 +232,8 @@ mod tests {
             "5 parsecs",
             "1m30",
             "1 2",
+            "1 2s",
+            "18446744073709551615s 1000ms",
             "1e999",
             "1,5s",
             &"9".repeat(400),

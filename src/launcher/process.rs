@@ -2,7 +2,6 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, PipeReader, PipeWriter};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
@@ -181,17 +180,8 @@ impl Output {
 
 /// Whether a program of this name could be started.
 pub fn can_be_found(program: &OsStr) -> bool {
-    if program.as_encoded_bytes().contains(&b'/') {
-        return is_executable(program.as_ref());
-    }
-    let Some(path) = env::var_os("PATH") else {
-        // The system has a search path of its own.
-        return true;
-    };
-    env::split_paths(&path).any(|directory| is_executable(&directory.join(program)))
-}
-
-fn is_executable(path: &Path) -> bool {
-    path.metadata()
-        .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    // Without PATH, the system has a search path of its own.
+    let is_left_to_system =
+        env::var_os("PATH").is_none() && !program.as_encoded_bytes().contains(&b'/');
+    is_left_to_system || which::which(program).is_ok()
 }

@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{LazyLock, OnceLock};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
@@ -197,8 +197,11 @@ pub fn install_logger(default_level: &str) {
     let variables = env_logger::Env::default().default_filter_or(default_level);
     // A program that carries the command may have a logger already, and keeps it.
     let _ = env_logger::Builder::from_env(variables)
-        .format_target(false)
-        .format_timestamp_millis()
+        .format(|line, record| {
+            let time = humantime::format_rfc3339_millis(SystemTime::now());
+            let message = record.args().to_string().replace('\n', "\n    ");
+            writeln!(line, "[{time} {:<5}] {message}", record.level())
+        })
         .target(env_logger::Target::Pipe(Box::new(LogSink)))
         .try_init();
 }

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Once;
+use std::time::SystemTime;
 
 /// Called before each connection is made.
 pub fn prepare() {
@@ -18,7 +19,8 @@ fn install_logger() {
     let _ = env_logger::Builder::from_env(variables)
         .format(|line, record| {
             block_sigpipe();
-            let (time, level) = (line.timestamp_millis(), record.level());
+            let time = humantime::format_rfc3339_millis(SystemTime::now());
+            let level = record.level();
             writeln!(
                 line,
                 "[{time} {level} coordination-service] {}",
