@@ -129,7 +129,7 @@ fn serve(shared: &Shared, incoming: &Incoming) -> io::Result<()> {
         })
 }
 
-/// `None` for what does not even name a method and a path.
+/// `None` for what is not a whole and valid request.
 fn read_request(mut source: impl Read) -> io::Result<Option<Request>> {
     let mut buffer = vec![0; REQUEST_BYTES];
     let mut filled = 0;
@@ -148,22 +148,10 @@ fn read_request(mut source: impl Read) -> io::Result<Option<Request>> {
             Err(_) => break,
         }
     }
-    Ok(Request::from_first_line(&buffer[..filled]))
+    Ok(None)
 }
 
 impl Request {
-    /// A probe that is written by hand, such as `echo GET /healthz | nc`, is not valid HTTP. It is
-    /// served all the same, as a request with no password.
-    fn from_first_line(bytes: &[u8]) -> Option<Request> {
-        let text = String::from_utf8_lossy(bytes);
-        let mut words = text.lines().next()?.split_whitespace();
-        Some(Request {
-            method: words.next()?.to_owned(),
-            path: words.next()?.split('?').next()?.to_owned(),
-            password: None,
-        })
-    }
-
     fn new(parsed: &httparse::Request<'_, '_>) -> Option<Request> {
         let mut headers = parsed.headers.iter();
         let authorization =
@@ -261,23 +249,16 @@ mod tests {
 
     #[test]
     fn what_is_not_a_request_is_refused() {
-        for bytes in [&b""[..], b"\0\0\0\x10COORD"] {
+        for bytes in [&b""[..], b"\0\0\0\x10COORD", b"GET /healthz\n"] {
             assert!(read_request(bytes).unwrap().is_none(), "{bytes:?}");
         }
     }
 
     #[test]
-    fn a_request_that_is_cut_or_endless_has_a_path_but_no_password() {
+    fn a_request_that_is_cut_or_endless_is_refused() {
         let head = &b"GET /metrics HTTP/1.1\r\nAuthorization: Bearer secret\r\nHost: "[..];
-        for request in [
-            read_request(head),
-            read_request(head.chain(io::repeat(b'a'))),
-        ] {
-            let request = request.unwrap().unwrap();
-            assert_eq!(
-                (request.path.as_str(), request.password),
-                ("/metrics", None)
-            );
-        }
+        let endless = head.chain(io::repeat(b'a'));
+        assert!(read_request(head).unwrap().is_none());
+        assert!(read_request(endless).unwrap().is_none());
     }
 }
