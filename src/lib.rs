@@ -70,6 +70,7 @@ mod output;
 mod protocol;
 mod relay;
 mod server;
+mod settings;
 #[cfg(test)]
 mod sim;
 mod state;

@@ -20,7 +20,7 @@ const FLOORS: &[&[&str]] = &[
     &["front", "agent"],
     &["storage"],
     &["state"],
-    &["status"],
+    &["status", "settings"],
     &["protocol"],
     &["transport"],
     &["sys"],

@@ -19,9 +19,10 @@ use crate::cluster::task::{IntoTask, TaskId, is_job_name};
 use crate::error::{Error, Result, error};
 use crate::limits::{CONNECT_TIMEOUT, check_run_id};
 use crate::protocol::token::Token;
+use crate::settings::{Access, Timeouts};
 use crate::text::{quoted, tidy};
 use crate::transport::address::Address;
-use crate::transport::tls::{ClientTls, TlsSettings};
+use crate::transport::tls::ClientTls;
 
 /// A coordinator that starts when the agent is built, since only then are its token and run id final.
 pub(crate) trait HostPlan: Any + Send {
@@ -42,12 +43,8 @@ pub(crate) struct ConnectOptions {
     pub address: String,
     pub resolver: Resolver,
     pub address_file: Option<PathBuf>,
-    pub run_id: String,
-    /// A bad token is reported when the client is built.
-    pub token: Option<Result<Token>>,
-    pub tls: TlsSettings,
-    pub connect_timeout: Duration,
-    pub request_timeout: Duration,
+    pub access: Access,
+    pub timeouts: Timeouts,
 }
 
 impl ConnectOptions {
@@ -56,11 +53,8 @@ impl ConnectOptions {
             address,
             resolver: Arc::new(Address::resolve),
             address_file: None,
-            run_id: String::new(),
-            token: None,
-            tls: TlsSettings::default(),
-            connect_timeout: CONNECT_TIMEOUT,
-            request_timeout: Duration::MAX,
+            access: Access::default(),
+            timeouts: Timeouts::default(),
         }
     }
 
@@ -70,7 +64,8 @@ impl ConnectOptions {
         task: Option<TaskId>,
         own_tls: Option<ClientTls>,
     ) -> Result<Arc<SessionManager>> {
-        let (connect_timeout, request_timeout) = (self.connect_timeout, self.request_timeout);
+        let connect_timeout = self.timeouts.connect.unwrap_or(CONNECT_TIMEOUT);
+        let request_timeout = self.timeouts.request.unwrap_or(Duration::MAX);
         let target = self.into_target(task, own_tls)?;
         Ok(SessionManager::new(
             target,
@@ -87,10 +82,12 @@ impl ConnectOptions {
                 "the address {address} has port 0; give the port that the coordinator chose"
             ));
         }
-        check_run_id(&self.run_id)?;
-        let token = self.token.transpose()?;
+        let run_id = self.access.run_id().to_owned();
+        check_run_id(&run_id)?;
+        let token = self.access.token.transpose()?;
         let tls = match own_tls {
             None => self
+                .access
                 .tls
                 .client(&address, token.as_ref().map(Token::length))?,
             own => own,
@@ -99,7 +96,7 @@ impl ConnectOptions {
             address,
             resolver: self.resolver,
             address_file: self.address_file,
-            run_id: self.run_id,
+            run_id,
             token,
             tls,
             task,
@@ -112,25 +109,25 @@ macro_rules! connect_settings {
     () => {
         /// How long `connect` may take in all. 5 min by default.
         pub fn connect_timeout(mut self, timeout: Duration) -> Self {
-            self.options.connect_timeout = timeout;
+            self.options.timeouts.connect = Some(timeout);
             self
         }
 
         /// Bounds each call that does not wait, such as `set`. By default only the heartbeat timeout does.
         pub fn request_timeout(mut self, timeout: Duration) -> Self {
-            self.options.request_timeout = timeout;
+            self.options.timeouts.request = Some(timeout);
             self
         }
 
         /// The run that the coordinator must belong to.
         pub fn run_id(mut self, run_id: impl AsRef<str>) -> Self {
-            self.options.run_id = tidy(run_id.as_ref()).to_owned();
+            self.options.access.run_id = Some(tidy(run_id.as_ref()).to_owned());
             self
         }
 
         /// The secret that both ends prove. It is never sent. Surrounding white space is ignored.
         pub fn token(mut self, token: impl AsRef<str>) -> Self {
-            self.options.token = Some(Token::new(token.as_ref()));
+            self.options.access.token = Some(Token::new(token.as_ref()));
             self
         }
 
@@ -138,32 +135,32 @@ macro_rules! connect_settings {
         ///
         /// Without an authority it needs a token of at least 32 characters. `false` also forgets the files.
         pub fn tls(mut self, tls: bool) -> Self {
-            self.options.tls.turn(tls);
+            self.options.access.tls.turn(tls);
             self
         }
 
         /// Turns TLS on, and trusts only a coordinator with a certificate from an authority in this PEM file.
         pub fn tls_ca(mut self, path: impl Into<PathBuf>) -> Self {
-            self.options.tls.ca = Some(path.into());
+            self.options.access.tls.ca = Some(path.into());
             self
         }
 
         /// The name that the coordinator's certificate must be for. By default it is the address's host.
         pub fn tls_name(mut self, name: impl AsRef<str>) -> Self {
-            self.options.tls.name = Some(tidy(name.as_ref()).to_owned());
+            self.options.access.tls.name = Some(tidy(name.as_ref()).to_owned());
             self
         }
 
         /// Turns TLS on, and shows the certificate in this PEM file to a coordinator that asks for one.
         /// New connections use a renewed file.
         pub fn tls_cert(mut self, path: impl Into<PathBuf>) -> Self {
-            self.options.tls.cert = Some(path.into());
+            self.options.access.tls.cert = Some(path.into());
             self
         }
 
         /// The PEM file with the key of [`tls_cert`](Self::tls_cert).
         pub fn tls_key(mut self, path: impl Into<PathBuf>) -> Self {
-            self.options.tls.key = Some(path.into());
+            self.options.access.tls.key = Some(path.into());
             self
         }
     };
@@ -293,6 +290,13 @@ impl StoreBuilder {
     /// So the store follows a coordinator with a state directory to wherever it starts again.
     pub fn address_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.options.address_file = Some(path.into());
+        self
+    }
+
+    /// Overrides what `access` gives, and keeps the rest.
+    #[cfg(feature = "cli")]
+    pub(crate) fn access(mut self, access: Access) -> Self {
+        self.options.access = access.or(self.options.access);
         self
     }
 

@@ -8,6 +8,7 @@ use super::reach;
 use crate::agent::{AgentBuilder, ConnectOptions, Host, HostPlan, Hosted, Store};
 use crate::error::{Error, Result};
 use crate::server::{Coordinator, CoordinatorBuilder};
+use crate::settings::Access;
 use crate::transport::address::{Address, dialable};
 
 pub struct Hosting {
@@ -21,9 +22,11 @@ pub struct Hosting {
 
 impl HostPlan for Hosting {
     fn start(self: Box<Self>, options: &ConnectOptions) -> Result<Hosted> {
-        let mut builder = self.coordinator.run_id(&options.run_id);
-        builder.token = options.token.clone();
-        builder.tls = builder.tls.or(options.tls.clone());
+        let mut builder = self.coordinator;
+        builder.access = Access {
+            tls: builder.access.tls.or(options.access.tls.clone()),
+            ..options.access.clone()
+        };
         let mut bind = self.bind;
         let mut obstacle = None;
         // Kubeflow tells rank 0 `localhost`, and the other hosts its real name.

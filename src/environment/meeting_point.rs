@@ -81,7 +81,7 @@ impl MeetingPoint {
             ));
         }
         let bind = bind.unwrap_or(bind_address(&address));
-        let run_id = match (vars.get("COORDINATOR_RUN_ID"), launch.run) {
+        let run_id = match (vars.run_id(), launch.run) {
             (Some(run_id), _) => run_id.to_owned(),
             (None, Some(run)) if is_hosted => clip(run, 256),
             _ => String::new(),

@@ -17,7 +17,7 @@ mod tests;
 use self::hosting::Hosting;
 pub use self::meeting_point::MeetingPoint;
 use self::plan::Plan;
-use self::vars::Vars;
+pub(crate) use self::vars::Vars;
 use crate::agent::{Agent, AgentBuilder, ConnectOptions, Store, StoreBuilder};
 use crate::cluster::layout::Layout;
 use crate::error::{Result, error};
@@ -35,7 +35,16 @@ impl Agent {
     /// With no address set, the leader hosts the coordinator. With no variables at all, the program is a
     /// cluster of one. A partial or contradictory environment is an error that names the variables.
     pub fn builder_from_env() -> Result<AgentBuilder> {
-        let vars = Vars::of_this_process();
+        Agent::builder_from_env_with::<&str>([])
+    }
+
+    /// The same, as though the environment also had these variables. An empty value unsets one.
+    pub fn builder_from_env_with<S: Into<String>>(
+        overrides: impl IntoIterator<Item = (S, S)>,
+    ) -> Result<AgentBuilder> {
+        let overrides = overrides.into_iter();
+        let overrides = overrides.map(|(name, value)| (name.into(), value.into()));
+        let vars = Vars::of_this_process().overridden(overrides);
         let plan = Plan::read(&vars)?;
         let mut builder = Agent::builder(&plan.address, &plan.task).run_id(&plan.run_id);
         read_connect_options(&vars, &mut builder.options)?;
@@ -105,55 +114,26 @@ impl CoordinatorBuilder {
     pub fn with_env(self) -> Result<Self> {
         let vars = Vars::of_this_process();
         let mut builder = read_coordinator_options(&vars, self)?;
-        if let Some(run_id) = vars.get("COORDINATOR_RUN_ID") {
-            builder = builder.run_id(run_id);
-        }
-        if let Some(token) = vars.token()? {
-            builder.token = Some(Ok(token));
-        }
-        vars.read_tls(&mut builder.tls)?;
+        builder.access = vars.access_or(builder.access)?;
         Ok(builder)
     }
 }
 
 fn read_connect_options(vars: &Vars, options: &mut ConnectOptions) -> Result<()> {
-    if let Some(run_id) = vars.get("COORDINATOR_RUN_ID") {
-        options.run_id = run_id.to_owned();
-    }
-    if let Some(token) = vars.token()? {
-        options.token = Some(Ok(token));
-    }
-    vars.read_tls(&mut options.tls)?;
-    if let Some(timeout) = vars.duration("COORDINATOR_CONNECT_TIMEOUT")? {
-        options.connect_timeout = timeout;
-    }
-    if let Some(timeout) = vars.duration("COORDINATOR_REQUEST_TIMEOUT")? {
-        options.request_timeout = timeout;
-    }
-    // Only the leader uses these, but the others would wait minutes for a leader that refuses them.
-    let _ = read_coordinator_options(vars, Coordinator::builder())?;
-    Ok(())
+    options.access = vars.access_or(options.access.clone())?;
+    options.timeouts = vars.timeouts()?.or(options.timeouts);
+    // Only the leader uses it, but the others would wait minutes for a leader that refuses it.
+    vars.no_auth().map(drop)
 }
 
 fn read_coordinator_options(
     vars: &Vars,
     mut builder: CoordinatorBuilder,
 ) -> Result<CoordinatorBuilder> {
-    if let Some(no_auth) = vars.flag("COORDINATOR_NO_AUTH")? {
+    if let Some(no_auth) = vars.no_auth()? {
         builder = builder.no_auth(no_auth);
     }
-    if let Some(timeout) = vars.duration("COORDINATOR_HEARTBEAT_TIMEOUT")? {
-        builder = builder.heartbeat_timeout(timeout);
-    }
-    if let Some(timeout) = vars.duration("COORDINATOR_RECONNECT_GRACE")? {
-        builder = builder.reconnect_grace(timeout);
-    }
-    if let Some(timeout) = vars.duration("COORDINATOR_SHUTDOWN_TIMEOUT")? {
-        builder = builder.shutdown_timeout(timeout);
-    }
-    if let Some(timeout) = vars.duration("COORDINATOR_HANDSHAKE_TIMEOUT")? {
-        builder = builder.handshake_timeout(timeout);
-    }
+    builder.timeouts = vars.timeouts()?.or(builder.timeouts);
     Ok(builder)
 }
 

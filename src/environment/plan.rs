@@ -93,7 +93,7 @@ impl Plan {
         let bind = leads.then(|| bind_address(&address));
 
         let launch = launch.unwrap_or_default();
-        let run_id = match (vars.get("COORDINATOR_RUN_ID"), launch.run) {
+        let run_id = match (vars.run_id(), launch.run) {
             (Some(run_id), _) => run_id.to_owned(),
             // A coordinator that runs by itself cannot know the launcher's job.
             (None, Some(run)) if is_hosted => clip(run, 256),
@@ -278,7 +278,7 @@ pub fn port_of(launch: &Launch, vars: &Vars) -> u16 {
     if let Some(port) = launch.port {
         return port;
     }
-    let Some(run) = launch.run.as_deref().or(vars.get("COORDINATOR_RUN_ID")) else {
+    let Some(run) = launch.run.as_deref().or(vars.run_id()) else {
         return DEFAULT_PORT;
     };
     let digest = Sha256::digest(run);

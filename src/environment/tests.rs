@@ -543,3 +543,16 @@ fn tf_config_gives_jobs_and_a_leader() {
     refuses(&[&config("{}")], &["TF_CONFIG", "\"task\""]);
     refuses(&["TF_CONFIG={'cluster'}"], &["TF_CONFIG", "not JSON"]);
 }
+
+#[test]
+fn overrides_set_replace_and_unset_variables() {
+    let owned = |pairs: [(&str, &str); 3]| {
+        pairs
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .into_iter()
+    };
+    let vars = Vars::new(owned([("KEPT", "1"), ("REPLACED", "2"), ("UNSET", "3")]));
+    let vars = vars.overridden(owned([("REPLACED", " 4 "), ("UNSET", ""), ("NEW", "5")]));
+    let values = ["KEPT", "REPLACED", "UNSET", "NEW"].map(|name| vars.get(name));
+    assert_eq!(values, [Some("1"), Some("4"), None, Some("5")]);
+}

@@ -1,4 +1,4 @@
-//! Reading variables, with errors that name them.
+//! The one reader of the environment, for the library and the command. Its errors name the variable.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -7,10 +7,14 @@ use std::time::Duration;
 
 use crate::error::{Result, error};
 use crate::protocol::token::Token;
+use crate::settings::{Access, Timeouts};
 use crate::sys::ancestors::{self, Ancestor};
 use crate::text::{parse_duration, quoted, read_line_file, tidy};
 use crate::transport::address::Address;
 use crate::transport::tls::TlsSettings;
+
+const TOKEN: &str = "COORDINATOR_TOKEN";
+const TOKEN_FILE: &str = "COORDINATOR_TOKEN_FILE";
 
 /// A copy of the environment. Values are trimmed, and an empty one counts as unset.
 pub struct Vars {
@@ -40,6 +44,16 @@ impl Vars {
         Vars {
             ancestors: ancestors::of_this_process,
             ..Vars::new(pairs)
+        }
+    }
+
+    /// The same, as though these variables had been set too. An empty value unsets one.
+    pub fn overridden(self, pairs: impl Iterator<Item = (String, String)>) -> Vars {
+        let mut values = self.values;
+        values.extend(pairs);
+        Vars {
+            ancestors: self.ancestors,
+            ..Vars::new(values.into_iter())
         }
     }
 
@@ -79,7 +93,7 @@ impl Vars {
             .ok_or_else(|| error!(InvalidArgument, "{because} is set, but {name} is not"))
     }
 
-    pub fn duration(&self, name: &str) -> Result<Option<Duration>> {
+    fn duration(&self, name: &str) -> Result<Option<Duration>> {
         self.parsed(name, parse_duration)
     }
 
@@ -108,8 +122,38 @@ impl Vars {
         self.parsed("COORDINATOR_ADDRESS", Address::parse)
     }
 
-    /// Overrides those of `settings` whose variables are set.
-    pub fn read_tls(&self, settings: &mut TlsSettings) -> Result<()> {
+    pub fn run_id(&self) -> Option<&str> {
+        self.get("COORDINATOR_RUN_ID")
+    }
+
+    pub fn no_auth(&self) -> Result<Option<bool>> {
+        self.flag("COORDINATOR_NO_AUTH")
+    }
+
+    /// A client also checks the coordinator's, or it would wait minutes for a leader that refuses them.
+    pub fn timeouts(&self) -> Result<Timeouts> {
+        Ok(Timeouts {
+            heartbeat: self.duration("COORDINATOR_HEARTBEAT_TIMEOUT")?,
+            reconnect_grace: self.duration("COORDINATOR_RECONNECT_GRACE")?,
+            shutdown: self.duration("COORDINATOR_SHUTDOWN_TIMEOUT")?,
+            handshake: self.duration("COORDINATOR_HANDSHAKE_TIMEOUT")?,
+            recovery: None,
+            connect: self.duration("COORDINATOR_CONNECT_TIMEOUT")?,
+            request: self.duration("COORDINATOR_REQUEST_TIMEOUT")?,
+        })
+    }
+
+    /// What the variables say, with `earlier` for the rest.
+    pub fn access_or(&self, earlier: Access) -> Result<Access> {
+        Ok(Access {
+            token: self.token()?.map(Ok).or(earlier.token),
+            run_id: self.run_id().map(str::to_owned).or(earlier.run_id),
+            tls: self.tls_or(earlier.tls)?,
+        })
+    }
+
+    /// The same for TLS alone. `COORDINATOR_TLS=0` also forgets the earlier files.
+    pub fn tls_or(&self, mut earlier: TlsSettings) -> Result<TlsSettings> {
         let [cert, key, ca, name] = [
             "COORDINATOR_TLS_CERT",
             "COORDINATOR_TLS_KEY",
@@ -126,35 +170,47 @@ impl Vars {
                     "COORDINATOR_TLS turns TLS off, and {other} turns it on; unset one"
                 ));
             }
-            (Some(is_on), _) => settings.turn(is_on),
+            (Some(is_on), _) => earlier.turn(is_on),
             (None, _) => {}
         }
-        let files = [
-            (cert, &mut settings.cert),
-            (key, &mut settings.key),
-            (ca, &mut settings.ca),
-        ];
-        for (variable, file) in files {
-            if let Some(path) = self.get(variable) {
-                *file = Some(path.into());
-            }
-        }
-        if let Some(name) = self.get(name) {
-            settings.name = Some(name.to_owned());
-        }
-        Ok(())
+        let given = TlsSettings {
+            is_asked_for: false,
+            cert: self.get(cert).map(Into::into),
+            key: self.get(key).map(Into::into),
+            ca: self.get(ca).map(Into::into),
+            name: self.get(name).map(Into::into),
+        };
+        Ok(given.or(earlier))
     }
 
-    pub fn token(&self) -> Result<Option<Token>> {
-        let from_file = self.parsed("COORDINATOR_TOKEN_FILE", |path| {
+    fn token(&self) -> Result<Option<Token>> {
+        let from_file = self.parsed(TOKEN_FILE, |path| {
             Token::new(&read_line_file(Path::new(path), "token")?)
         })?;
-        match (self.parsed("COORDINATOR_TOKEN", Token::new)?, from_file) {
+        match (self.parsed(TOKEN, Token::new)?, from_file) {
             (Some(one), Some(other)) if one != other => Err(error!(
                 InvalidArgument,
-                "COORDINATOR_TOKEN and COORDINATOR_TOKEN_FILE give different tokens; unset one"
+                "{TOKEN} and {TOKEN_FILE} give different tokens; unset one"
             )),
             (one, other) => Ok(one.or(other)),
         }
+    }
+}
+
+#[cfg(feature = "cli")]
+impl Vars {
+    /// The name of the variable that gives a token, if one does.
+    pub fn token_variable(&self) -> Option<&'static str> {
+        self.any_of(&[TOKEN_FILE, TOKEN])
+    }
+
+    pub fn token_file(&self) -> Option<&Path> {
+        self.get(TOKEN_FILE).map(Path::new)
+    }
+
+    /// This host's name in a job.
+    pub fn host_name(&self) -> String {
+        let named = self.get("COORDINATOR_HOST").or(self.get("SLURMD_NODENAME"));
+        named.map_or_else(crate::sys::host_name, str::to_owned)
     }
 }

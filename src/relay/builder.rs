@@ -35,7 +35,7 @@ pub struct RelayBuilder {
 impl RelayBuilder {
     pub(super) fn new(upstream: StoreBuilder) -> RelayBuilder {
         RelayBuilder {
-            token: upstream.options.token.clone(),
+            token: upstream.options.access.token.clone(),
             upstream: upstream.options,
             client_ca: None,
             no_auth: false,
@@ -77,10 +77,10 @@ impl RelayBuilder {
         let address = Address::parse(&address.to_string())?;
         let token = self.token.transpose()?;
         let tls = TlsSettings {
-            is_asked_for: self.upstream.tls.is_on(),
+            is_asked_for: self.upstream.access.tls.is_on(),
             ca: self.client_ca,
             name: None,
-            ..self.upstream.tls.clone()
+            ..self.upstream.access.tls.clone()
         };
         let target = self.upstream.into_target(None, None)?;
         let tls = tls.server(token.as_ref().map(Token::length))?;

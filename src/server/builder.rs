@@ -17,12 +17,12 @@ use crate::front::listen;
 use crate::limits::{self, Limits};
 use crate::protocol::hosts::Policy;
 use crate::protocol::token::Token;
+use crate::settings::{Access, Timeouts};
 use crate::state::{Config, State};
 use crate::sys::memory::{self, MemoryGuard};
 use crate::text::tidy;
 use crate::transport::address::Address;
 use crate::transport::fork::random;
-use crate::transport::tls::TlsSettings;
 
 /// The settings of a [`Coordinator`]. They are checked by [`bind`](Self::bind) or [`listen`](Self::listen).
 #[derive(Clone)]
@@ -33,10 +33,6 @@ pub struct CoordinatorBuilder {
     relayed: bool,
     hosts: Option<Policy>,
     recoverable: Vec<String>,
-    heartbeat_timeout: Duration,
-    reconnect_grace: Duration,
-    shutdown_timeout: Duration,
-    handshake_timeout: Duration,
     wait_for_all: bool,
     limits: Limits,
     presets: Vec<(String, Vec<u8>)>,
@@ -45,10 +41,8 @@ pub struct CoordinatorBuilder {
     state_dir: Option<PathBuf>,
     standby: bool,
     fsync: bool,
-    recovery_timeout: Duration,
-    pub(crate) run_id: String,
-    pub(crate) token: Option<Result<Token>>,
-    pub(crate) tls: TlsSettings,
+    pub(crate) access: Access,
+    pub(crate) timeouts: Timeouts,
     pub(crate) devices_timeout: Option<Duration>,
     pub(crate) single_generation: bool,
 }
@@ -61,10 +55,6 @@ impl Default for CoordinatorBuilder {
             relayed: false,
             hosts: None,
             recoverable: Vec::new(),
-            heartbeat_timeout: limits::HEARTBEAT_TIMEOUT,
-            reconnect_grace: limits::RECONNECT_GRACE,
-            shutdown_timeout: limits::SHUTDOWN_TIMEOUT,
-            handshake_timeout: limits::HANDSHAKE_TIMEOUT,
             wait_for_all: true,
             limits: Limits::default(),
             presets: Vec::new(),
@@ -73,10 +63,8 @@ impl Default for CoordinatorBuilder {
             state_dir: None,
             standby: false,
             fsync: true,
-            recovery_timeout: limits::RECOVERY_TIMEOUT,
-            run_id: String::new(),
-            token: None,
-            tls: TlsSettings::default(),
+            access: Access::default(),
+            timeouts: Timeouts::default(),
             devices_timeout: None,
             single_generation: false,
         }
@@ -122,35 +110,27 @@ impl CoordinatorBuilder {
     }
 
     /// How long a task, or the coordinator, may be silent before it counts as dead. 10 s by default.
-    pub fn heartbeat_timeout(self, heartbeat_timeout: Duration) -> Self {
-        Self {
-            heartbeat_timeout,
-            ..self
-        }
+    pub fn heartbeat_timeout(mut self, heartbeat_timeout: Duration) -> Self {
+        self.timeouts.heartbeat = Some(heartbeat_timeout);
+        self
     }
 
     /// How long a task whose connection has closed has to come back. 1 s by default.
-    pub fn reconnect_grace(self, reconnect_grace: Duration) -> Self {
-        Self {
-            reconnect_grace,
-            ..self
-        }
+    pub fn reconnect_grace(mut self, reconnect_grace: Duration) -> Self {
+        self.timeouts.reconnect_grace = Some(reconnect_grace);
+        self
     }
 
     /// How long the first `shutdown` waits for the last. 5 min by default; zero makes `shutdown` a `leave`.
-    pub fn shutdown_timeout(self, shutdown_timeout: Duration) -> Self {
-        Self {
-            shutdown_timeout,
-            ..self
-        }
+    pub fn shutdown_timeout(mut self, shutdown_timeout: Duration) -> Self {
+        self.timeouts.shutdown = Some(shutdown_timeout);
+        self
     }
 
     /// How long a new connection has to finish its handshake. 10 s by default.
-    pub fn handshake_timeout(self, handshake_timeout: Duration) -> Self {
-        Self {
-            handshake_timeout,
-            ..self
-        }
+    pub fn handshake_timeout(mut self, handshake_timeout: Duration) -> Self {
+        self.timeouts.handshake = Some(handshake_timeout);
+        self
     }
 
     /// Whether `connect` waits until every task has registered, as it does by default.
@@ -162,45 +142,41 @@ impl CoordinatorBuilder {
     }
 
     /// Admits only tasks that give this run id, of up to 256 bytes.
-    pub fn run_id(self, run_id: impl AsRef<str>) -> Self {
-        Self {
-            run_id: tidy(run_id.as_ref()).to_owned(),
-            ..self
-        }
+    pub fn run_id(mut self, run_id: impl AsRef<str>) -> Self {
+        self.access.run_id = Some(tidy(run_id.as_ref()).to_owned());
+        self
     }
 
     /// Admits only clients that prove this secret. Surrounding white space is ignored.
-    pub fn token(self, token: impl AsRef<str>) -> Self {
-        Self {
-            token: Some(Token::new(token.as_ref())),
-            ..self
-        }
+    pub fn token(mut self, token: impl AsRef<str>) -> Self {
+        self.access.token = Some(Token::new(token.as_ref()));
+        self
     }
 
     /// Encrypts every connection, and refuses clients that do not. It needs the feature `tls`.
     ///
     /// Without a certificate it needs a token of at least 32 characters. `false` also forgets the files.
     pub fn tls(mut self, tls: bool) -> Self {
-        self.tls.turn(tls);
+        self.access.tls.turn(tls);
         self
     }
 
     /// Turns TLS on, also for the status pages, with the certificate and its chain in this PEM file.
     /// New connections use a renewed file.
     pub fn tls_cert(mut self, path: impl Into<PathBuf>) -> Self {
-        self.tls.cert = Some(path.into());
+        self.access.tls.cert = Some(path.into());
         self
     }
 
     /// The PEM file with the key of [`tls_cert`](Self::tls_cert).
     pub fn tls_key(mut self, path: impl Into<PathBuf>) -> Self {
-        self.tls.key = Some(path.into());
+        self.access.tls.key = Some(path.into());
         self
     }
 
     /// Turns TLS on, and admits only clients with a certificate from an authority in this PEM file.
     pub fn tls_ca(mut self, path: impl Into<PathBuf>) -> Self {
-        self.tls.ca = Some(path.into());
+        self.access.tls.ca = Some(path.into());
         self
     }
 
@@ -251,11 +227,9 @@ impl CoordinatorBuilder {
     }
 
     /// With a state directory, how long clients wait for a coordinator that has gone. 5 min by default.
-    pub fn recovery_timeout(self, recovery_timeout: Duration) -> Self {
-        Self {
-            recovery_timeout,
-            ..self
-        }
+    pub fn recovery_timeout(mut self, recovery_timeout: Duration) -> Self {
+        self.timeouts.recovery = Some(recovery_timeout);
+        self
     }
 
     /// Starts to serve at `host:port`. Port 0 picks a free one, and `[::]` takes both IPv4 and IPv6.
@@ -271,11 +245,16 @@ impl CoordinatorBuilder {
     }
 
     pub(crate) fn may_leave_loopback(&self) -> bool {
-        self.token.is_some() || self.no_auth
+        self.access.token.is_some() || self.no_auth
     }
 
     fn start(self, open: impl FnOnce(bool) -> Result<TcpListener>) -> Result<Coordinator> {
         let mut config = self.config()?;
+        let handshake_timeout = checked(
+            "handshake",
+            self.timeouts.handshake,
+            limits::HANDSHAKE_TIMEOUT,
+        )?;
         let guard = MemoryGuard::of_this_process();
         if let Some(guard) = &guard
             && !config.limits.is_store_set
@@ -284,8 +263,8 @@ impl CoordinatorBuilder {
         }
         memory::warn_of_arenas();
         let loopback_only = !self.may_leave_loopback();
-        let token = self.token.transpose()?;
-        let tls = self.tls.server(token.as_ref().map(Token::length))?;
+        let token = self.access.token.transpose()?;
+        let tls = self.access.tls.server(token.as_ref().map(Token::length))?;
         let tasks = if self.relayed {
             0
         } else {
@@ -329,12 +308,13 @@ impl CoordinatorBuilder {
         if let Some(guard) = guard {
             state.budget().set_guard(Box::new(guard));
         }
-        let shared = Shared::new(state, config, token, tls, capacity, self.handshake_timeout);
+        let shared = Shared::new(state, config, token, tls, capacity, handshake_timeout);
         Coordinator::start(shared, listener, http, committer)
     }
 
     /// Zero without a state directory.
-    fn checked_recovery_timeout(&self) -> Result<Duration> {
+    fn checked_recovery_timeout(&self, heartbeat_timeout: Duration) -> Result<Duration> {
+        let timeout = self.timeouts.recovery.unwrap_or(limits::RECOVERY_TIMEOUT);
         match self.state_dir {
             None if self.standby => {
                 Err(error!(InvalidArgument, "a standby needs a state directory"))
@@ -345,7 +325,7 @@ impl CoordinatorBuilder {
                 "this program was built without the feature state-dir"
             )),
             // Clients wait for so long in any case.
-            Some(_) => Ok(self.recovery_timeout.max(self.heartbeat_timeout)),
+            Some(_) => Ok(timeout.max(heartbeat_timeout)),
         }
     }
 
@@ -392,35 +372,39 @@ impl CoordinatorBuilder {
             // A host reports while it waits for an order.
             limits.calls_in_flight = limits.calls_in_flight.max(2);
         }
-        limits::check_run_id(&self.run_id)?;
-        for (name, timeout) in [
-            ("heartbeat", self.heartbeat_timeout),
-            ("handshake", self.handshake_timeout),
-        ] {
-            if timeout < Duration::from_millis(10) {
-                return Err(error!(
-                    InvalidArgument,
-                    "the {name} timeout is {timeout:?}; it must be at least 10ms"
-                ));
-            }
-        }
+        limits::check_run_id(self.access.run_id())?;
+        let timeouts = self.timeouts;
+        let heartbeat_timeout =
+            checked("heartbeat", timeouts.heartbeat, limits::HEARTBEAT_TIMEOUT)?;
         Ok(Config {
             incarnation: random(),
             started_at: SystemTime::now(),
             layout,
             hosts: self.hosts.clone(),
             recoverable: self.recoverable.clone(),
-            run_id: self.run_id.clone(),
-            heartbeat_timeout: self.heartbeat_timeout,
-            reconnect_grace: self.reconnect_grace,
-            shutdown_timeout: self.shutdown_timeout,
-            recovery_timeout: self.checked_recovery_timeout()?,
+            run_id: self.access.run_id().to_owned(),
+            heartbeat_timeout,
+            reconnect_grace: timeouts.reconnect_grace.unwrap_or(limits::RECONNECT_GRACE),
+            shutdown_timeout: timeouts.shutdown.unwrap_or(limits::SHUTDOWN_TIMEOUT),
+            recovery_timeout: self.checked_recovery_timeout(heartbeat_timeout)?,
             wait_for_all: self.wait_for_all,
             limits,
             devices_timeout: self.devices_timeout,
             single_generation: self.single_generation,
         })
     }
+}
+
+/// Refuses a timeout that no peer could meet.
+fn checked(name: &str, given: Option<Duration>, default: Duration) -> Result<Duration> {
+    let timeout = given.unwrap_or(default);
+    if timeout < Duration::from_millis(10) {
+        return Err(error!(
+            InvalidArgument,
+            "the {name} timeout is {timeout:?}; it must be at least 10ms"
+        ));
+    }
+    Ok(timeout)
 }
 
 /// A predecessor that was killed may let go of the state directory a moment before it does of its port.
@@ -444,7 +428,7 @@ impl fmt::Debug for CoordinatorBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CoordinatorBuilder")
             .field("jobs", &self.jobs)
-            .field("run_id", &self.run_id)
+            .field("run_id", &self.access.run_id())
             .finish_non_exhaustive()
     }
 }

@@ -8,10 +8,12 @@ use clap::Args;
 
 use crate::Store;
 use crate::cli::exit::Outcome;
-use crate::cli::options::settings::{DEFAULT_ADDRESS, DEFAULT_PORT, is_set, own_name};
+use crate::cli::options::settings::{DEFAULT_ADDRESS, DEFAULT_PORT};
 use crate::cli::options::tls::TlsFlags;
+use crate::environment::Vars;
 use crate::output::address_file::AddressFile;
 use crate::output::console;
+use crate::settings::Access;
 use crate::sys::descriptors;
 use crate::sys::signals::stop_signal;
 use crate::text::{Printable, read_line_file};
@@ -44,15 +46,14 @@ pub struct Relay {
 
 impl Relay {
     fn start(&self) -> Outcome<crate::Relay> {
-        let mut upstream = self
-            .tls
-            .for_client(Store::builder(&self.address).with_env()?);
-        if let Some(path) = &self.token_file {
-            upstream = upstream.token(read_line_file(path, "token")?);
-        }
+        let vars = Vars::of_this_process();
+        let read_token = |path| read_line_file(path, "token");
+        let token = self.token_file.as_deref().map(read_token).transpose()?;
+        let access = Access::new(token.as_deref(), None, self.tls.given());
+        let upstream = Store::builder(&self.address).with_env()?.access(access);
         let mut builder = crate::Relay::builder(upstream)
-            .no_auth(self.no_auth || is_set("COORDINATOR_NO_AUTH"))
-            .host_name(own_name());
+            .no_auth(self.no_auth || vars.no_auth()? == Some(true))
+            .host_name(vars.host_name());
         if let Some(path) = &self.tls_client_ca {
             builder = builder.tls_client_ca(path);
         }

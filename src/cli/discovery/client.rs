@@ -7,15 +7,16 @@ use clap::Args;
 
 use super::locate::{Choice, Source, Target};
 use crate::cli::exit::{Failure, Outcome};
-use crate::cli::options::settings::{connect_timeout, duration, variable};
+use crate::cli::options::settings::duration;
 use crate::cli::options::tls::TlsFlags;
+use crate::environment::Vars;
 use crate::output::console::say;
+use crate::settings::Access;
 use crate::text::read_line_file;
 use crate::{Code, Store, StoreBuilder, interruptible};
 
 /// Shorter than a task's, since a person is usually waiting.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-const TOKEN_VARIABLES: [&str; 2] = ["COORDINATOR_TOKEN", "COORDINATOR_TOKEN_FILE"];
 
 #[derive(Args)]
 #[command(next_help_heading = "Connection")]
@@ -26,7 +27,7 @@ pub struct Client {
     /// A file that holds the address, as `serve --address-file` writes it
     #[arg(long, value_name = "PATH", conflicts_with = "address")]
     address_file: Option<PathBuf>,
-    /// A file that holds the token [default: $COORDINATOR_TOKEN_FILE or $COORDINATOR_TOKEN, or that of your `run`]
+    /// A file that holds the token [default: that of your `run` at the address, or else $COORDINATOR_TOKEN_FILE or $COORDINATOR_TOKEN]
     #[arg(long, value_name = "PATH")]
     token_file: Option<PathBuf>,
     /// Refuse a coordinator of another run [default: $COORDINATOR_RUN_ID]
@@ -55,22 +56,15 @@ impl Client {
 
     /// Waits for the coordinator, and starts again whenever it turns out to be somewhere else.
     fn reach(&self) -> Outcome<(Store, Choice)> {
-        let timeout = connect_timeout(self.connect_timeout, CONNECT_TIMEOUT)?;
-        let source = self.source(timeout)?;
+        let vars = Vars::of_this_process();
+        let timeout = self.connect_timeout.or(vars.timeouts()?.connect);
+        let timeout = timeout.unwrap_or(CONNECT_TIMEOUT);
+        let source = self.source(&vars, timeout)?;
         let read_token = |path| read_line_file(path, "token");
         let token = self.token_file.as_deref().map(read_token).transpose()?;
         let mut target = source.target()?;
-        // The variables go first, since a run's file may have been rewritten since it started.
-        let mut tries_variables = TOKEN_VARIABLES
-            .into_iter()
-            .any(|name| variable(name).is_some());
         loop {
-            let runs_token = target.token_file.as_deref().filter(|_| token.is_none());
-            let token = match runs_token {
-                Some(path) if !tries_variables => Some(read_line_file(path, "token")?),
-                _ => token.clone(),
-            };
-            let builder = self.builder(&target, token.as_deref())?;
+            let builder = self.builder(&vars, &target, token.as_deref())?;
             let (watched, tried) = (source.clone(), target.clone());
             let outcome = interruptible(
                 move || watched.moved_from(&tried).is_some(),
@@ -80,13 +74,13 @@ impl Client {
                 Ok(store) => return Ok((store, target.choice)),
                 Err(error) => error,
             };
-            if error.code() == Code::Unauthenticated && tries_variables && runs_token.is_some() {
-                tries_variables = false;
-                continue;
-            }
             match source.moved_from(&target) {
                 Some(moved) => target = moved,
                 None if error.code() == Code::Cancelled => {}
+                None if error.code() == Code::Unauthenticated => {
+                    let origin = self.origin_of_token(&vars, &target);
+                    return Err(Failure::Failed(format!("{error}{origin}")));
+                }
                 None if target.choice == Choice::NothingFound
                     && matches!(error.code(), Code::Unavailable | Code::DeadlineExceeded) =>
                 {
@@ -99,34 +93,42 @@ impl Client {
         }
     }
 
-    fn source(&self, timeout: Duration) -> Outcome<Source> {
+    fn source(&self, vars: &Vars, timeout: Duration) -> Outcome<Source> {
         if let Some(path) = &self.address_file {
             return Source::file(path, timeout);
         }
         if let Some(address) = &self.address {
             return Ok(Source::Address(address.clone()));
         }
-        let Some(address) = variable("COORDINATOR_ADDRESS") else {
-            return Ok(Source::Nothing);
-        };
-        // The library's error for a bad address names the variable.
-        let _ = Store::builder_from_env()?;
-        Ok(Source::Address(address))
+        Ok(match vars.address()? {
+            Some(address) => Source::Address(address.to_string()),
+            None => Source::Nothing,
+        })
     }
 
-    /// Flags beat the variables.
-    fn builder(&self, target: &Target, token: Option<&str>) -> Outcome<StoreBuilder> {
+    /// The token is that of the flag, or else that of the user's run at the address, or else that of the
+    /// variables. The run comes before them since they may be meant for another job.
+    fn builder(&self, vars: &Vars, target: &Target, token: Option<&str>) -> Outcome<StoreBuilder> {
         let mut builder = Store::builder(&target.address).with_env()?;
         if let Some(path) = &self.address_file {
             builder = builder.address_file(path);
         }
-        if let Some(token) = token {
-            builder = builder.token(token);
-        }
-        if let Some(run_id) = &self.run_id {
-            builder = builder.run_id(run_id);
-        }
-        let is_chosen = self.tls.with_variables().is_on();
-        Ok(if is_chosen { &self.tls } else { &target.tls }.for_client(builder))
+        let tls = match self.tls.or(vars)?.is_on() {
+            true => self.tls.given(),
+            false => target.tls.clone(),
+        };
+        let token = token.or(target.token.as_deref());
+        Ok(builder.access(Access::new(token, self.run_id.as_deref(), tls)))
+    }
+
+    /// Words to follow a refusal, if a token was tried.
+    fn origin_of_token(&self, vars: &Vars, target: &Target) -> String {
+        let origin = match (&self.token_file, &target.token, vars.token_variable()) {
+            (Some(path), ..) => format!("--token-file {}", path.display()),
+            (None, Some(_), _) => "your run at that address".to_owned(),
+            (None, None, Some(variable)) => variable.to_owned(),
+            (None, None, None) => return String::new(),
+        };
+        format!("; this command's token came from {origin}")
     }
 }

@@ -12,8 +12,8 @@ use socket2::{Domain, Socket, Type};
 use super::runs::{self, Entry};
 use crate::cli::exit::{Failure, Outcome};
 use crate::cli::options::settings::{DEFAULT_ADDRESS, DEFAULT_PORT};
-use crate::cli::options::tls::TlsFlags;
 use crate::text::read_line_file;
+use crate::transport::tls::TlsSettings;
 
 /// How many runs a message lists.
 const LISTED_RUNS: usize = 8;
@@ -29,10 +29,10 @@ pub enum Source {
 #[derive(Clone)]
 pub struct Target {
     pub address: String,
-    /// If one of this user's runs is at that address, the file that holds its token.
-    pub token_file: Option<PathBuf>,
+    /// If one of this user's runs is at that address, its token.
+    pub token: Option<String>,
     /// That run's TLS.
-    pub tls: TlsFlags,
+    pub tls: TlsSettings,
     pub choice: Choice,
 }
 
@@ -73,13 +73,12 @@ impl Source {
             Source::Nothing => choose(&runs)?,
         };
         let run = runs.into_iter().find(|run| run.is_at(&address));
-        let (token_file, tls) = run.map(|run| (run.token_file, run.tls)).unwrap_or_default();
+        let (token, tls) = run.map(|run| (run.token(), run.tls)).unwrap_or_default();
         Ok(Target {
             address,
             choice,
             tls,
-            // Reading a pipe again would wait for ever.
-            token_file: token_file.filter(|path| path.is_file()),
+            token,
         })
     }
 
@@ -87,7 +86,7 @@ impl Source {
     pub fn moved_from(&self, tried: &Target) -> Option<Target> {
         let has_moved = |target: &Target| {
             target.address != tried.address
-                || target.token_file != tried.token_file
+                || target.token != tried.token
                 || target.tls != tried.tls
         };
         self.target().ok().filter(has_moved)

@@ -11,12 +11,13 @@ use std::path::{Path, PathBuf};
 use std::{env, process};
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::cli::options::settings::DEFAULT_PORT;
-use crate::cli::options::tls::TlsFlags;
 use crate::protocol::token::generate_token;
 use crate::sys::host_name;
-use crate::text::{clip, tidy};
+use crate::text::{clip, hex, read_line_file, tidy};
+use crate::transport::tls::TlsSettings;
 
 const EXTENSION: &str = "json";
 
@@ -29,9 +30,11 @@ pub struct Entry {
     pub pid: u32,
     /// The start of the tasks' command line.
     pub program: String,
-    pub token_file: Option<PathBuf>,
+    token_file: Option<PathBuf>,
+    /// Shows whether that file has been rewritten since. A `run` of 0.2.0 gives none.
+    token_fingerprint: Option<String>,
     #[serde(default)]
-    pub tls: TlsFlags,
+    pub tls: TlsSettings,
 }
 
 impl Entry {
@@ -40,9 +43,11 @@ impl Entry {
         bound_to: SocketAddr,
         program: String,
         token_file: Option<&Path>,
-        tls: TlsFlags,
+        tls: TlsSettings,
     ) -> Entry {
+        let token = token_file.and_then(read_token);
         Entry {
+            token_fingerprint: token.as_deref().map(fingerprint),
             host: host_name(),
             bound_to,
             pid: process::id(),
@@ -50,6 +55,14 @@ impl Entry {
             token_file: token_file.and_then(|path| fs::canonicalize(path).ok()),
             tls,
         }
+    }
+
+    /// The run's token, if its file still holds that.
+    pub fn token(&self) -> Option<String> {
+        let token = read_token(self.token_file.as_deref()?)?;
+        let is_another = |own: &String| *own != fingerprint(&token);
+        let is_rewritten = self.token_fingerprint.as_ref().is_some_and(is_another);
+        (!is_rewritten).then_some(token)
     }
 
     /// Where a client on this host reaches it.
@@ -78,6 +91,19 @@ impl Entry {
         // Only an address of this host can be bound.
         ip == own || (own.is_unspecified() && UdpSocket::bind((ip, 0)).is_ok())
     }
+}
+
+fn read_token(path: &Path) -> Option<String> {
+    // Reading a pipe again would wait for ever.
+    if !path.is_file() {
+        return None;
+    }
+    read_line_file(path, "token").ok()
+}
+
+/// Enough to tell two tokens apart, and of no use as a proof.
+fn fingerprint(token: &str) -> String {
+    hex(&Sha256::digest(format!("fingerprint of {token}"))[..8])
 }
 
 /// Where this host reaches a listener of its own.

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::settings::{connect_timeout, count, duration};
+use super::settings::{count, duration};
 use crate::cli::exit::{Failure, Outcome};
+use crate::environment::Vars;
 use crate::hosts::Policy;
 
 #[derive(Args, Clone)]
@@ -58,10 +59,13 @@ impl JobSettings {
     pub fn policy(&self) -> Outcome<Policy> {
         let (min_hosts, max_hosts) = self.nodes.unwrap_or((1, 1));
         let usual = Policy::new(min_hosts, max_hosts);
+        let connect_timeout = self
+            .connect_timeout
+            .or(Vars::of_this_process().timeouts()?.connect);
         Ok(Policy {
             settle: self.settle.unwrap_or(usual.settle),
             max_restarts: self.max_restarts.unwrap_or(usual.max_restarts),
-            connect_timeout: connect_timeout(self.connect_timeout, usual.connect_timeout)?,
+            connect_timeout: connect_timeout.unwrap_or(usual.connect_timeout),
             preempt_grace: self.preempt_grace.unwrap_or(usual.preempt_grace),
             preempt_status: self.preempt_status,
             ..usual

@@ -1,6 +1,5 @@
 //! The options that `serve` and `run` share, and starting a coordinator from them.
 
-use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,9 +9,10 @@ use super::gpus;
 use super::tls::TlsFlags;
 use crate::cli::exit::{Failure, Outcome};
 use crate::cluster::layout::parse_jobs;
+use crate::environment::Vars;
 use crate::hosts::Policy;
 use crate::output::address_file::AddressFile;
-use crate::sys::host_name;
+use crate::settings::{Access, Timeouts};
 use crate::text::{counted, parse_duration, parse_job_sizes, parse_size, read_line_file, tidy};
 use crate::{Coordinator, CoordinatorBuilder, Error, Limits, TaskId};
 
@@ -41,21 +41,6 @@ pub fn count(text: &str) -> Result<usize, String> {
     text.trim()
         .parse()
         .map_err(|_| "it is not a whole number".to_owned())
-}
-
-pub fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !tidy(value).is_empty())
-}
-
-/// The flag beats the variable.
-pub fn connect_timeout(flag: Option<Duration>, default: Duration) -> Outcome<Duration> {
-    const NAME: &str = "COORDINATOR_CONNECT_TIMEOUT";
-    match (flag, variable(NAME)) {
-        (None, Some(text)) => {
-            duration(&text).map_err(|fault| Failure::Usage(format!("{NAME}: {fault}")))
-        }
-        _ => Ok(flag.unwrap_or(default)),
-    }
 }
 
 fn job_sizes(text: &str) -> Result<String, String> {
@@ -192,13 +177,9 @@ impl Settings {
     }
 
     /// Whether a coordinator has a token, or may do without one.
-    pub fn may_leave_loopback(&self) -> bool {
-        self.token_file.is_some()
-            || self.no_auth
-            || variable("COORDINATOR_TOKEN")
-                .or(variable("COORDINATOR_TOKEN_FILE"))
-                .is_some()
-            || is_set("COORDINATOR_NO_AUTH")
+    pub fn may_leave_loopback(&self, vars: &Vars) -> Outcome<bool> {
+        let has_token = self.token_file.is_some() || vars.token_variable().is_some();
+        Ok(has_token || self.no_auth || vars.no_auth()? == Some(true))
     }
 
     pub fn token(&self) -> Outcome<Option<String>> {
@@ -218,7 +199,7 @@ impl Settings {
             ),
             false => self.with_jobs(self.builder(token)?)?,
         };
-        Ok(listen(builder, bind, &purpose, &self.tls)?)
+        Ok(listen(builder, bind, &purpose)?)
     }
 
     /// Adds the cluster, and returns words for it.
@@ -255,9 +236,8 @@ impl Settings {
         if !run_id.is_empty() {
             builder = builder.run_id(run_id);
         }
-        let tls = self.tls.clone();
         Ok(move |bind: &str, is_standby| {
-            listen(builder.clone().standby(is_standby), bind, &purpose, &tls)
+            listen(builder.clone().standby(is_standby), bind, &purpose)
         })
     }
 
@@ -282,12 +262,6 @@ impl Settings {
         if let Some(address) = &self.http {
             builder = builder.http(address);
         }
-        if let Some(run_id) = &self.run_id {
-            builder = builder.run_id(run_id);
-        }
-        if let Some(token) = token {
-            builder = builder.token(token);
-        }
         if self.no_auth {
             builder = builder.no_auth(true);
         }
@@ -297,26 +271,21 @@ impl Settings {
                 .standby(self.is_standby)
                 .fsync(!self.no_fsync);
         }
-        Ok(self.with_timeouts(self.tls.for_coordinator(builder)))
+        let access = Access::new(token, self.run_id.as_deref(), self.tls.given());
+        builder.access = access.or(builder.access);
+        builder.timeouts = self.timeouts().or(builder.timeouts);
+        Ok(builder)
     }
 
-    fn with_timeouts(&self, mut builder: CoordinatorBuilder) -> CoordinatorBuilder {
-        if let Some(timeout) = self.heartbeat_timeout {
-            builder = builder.heartbeat_timeout(timeout);
+    fn timeouts(&self) -> Timeouts {
+        Timeouts {
+            heartbeat: self.heartbeat_timeout,
+            reconnect_grace: self.reconnect_grace,
+            shutdown: self.shutdown_timeout,
+            handshake: self.handshake_timeout,
+            recovery: self.recovery_timeout,
+            ..Timeouts::default()
         }
-        if let Some(timeout) = self.reconnect_grace {
-            builder = builder.reconnect_grace(timeout);
-        }
-        if let Some(timeout) = self.shutdown_timeout {
-            builder = builder.shutdown_timeout(timeout);
-        }
-        if let Some(timeout) = self.handshake_timeout {
-            builder = builder.handshake_timeout(timeout);
-        }
-        if let Some(timeout) = self.recovery_timeout {
-            builder = builder.recovery_timeout(timeout);
-        }
-        builder
     }
 
     fn limits(&self) -> Limits {
@@ -346,35 +315,15 @@ impl Settings {
     }
 }
 
-fn listen(
-    builder: CoordinatorBuilder,
-    bind: &str,
-    purpose: &str,
-    tls: &TlsFlags,
-) -> Result<Coordinator, Error> {
+fn listen(builder: CoordinatorBuilder, bind: &str, purpose: &str) -> Result<Coordinator, Error> {
+    let tls = &builder.access.tls;
+    let manner = if tls.is_on() { ", over TLS" } else { "" };
+    // The status page is encrypted only with a certificate.
+    let scheme = if tls.cert.is_some() { "https" } else { "http" };
     let coordinator = builder.bind(bind)?;
-    let is_encrypted = tls.with_variables().is_on();
-    let manner = if is_encrypted { ", over TLS" } else { "" };
     log::info!("listening on {} {purpose}{manner}", coordinator.address());
     if let Some(address) = coordinator.http_address() {
-        let scheme = tls.scheme();
         log::info!("the status page is at {scheme}://{address}/");
     }
     Ok(coordinator)
-}
-
-/// Whether a variable that is a switch is on. The library refuses a value that is neither.
-pub fn is_set(name: &str) -> bool {
-    let is_off = |word: &str| ["0", "false", "no", "off"].contains(&word);
-    variable(name).is_some_and(|word| !is_off(&tidy(&word).to_lowercase()))
-}
-
-/// This host's name in the job.
-pub fn own_name() -> String {
-    let mut named = ["COORDINATOR_HOST", "SLURMD_NODENAME"]
-        .into_iter()
-        .filter_map(variable);
-    named
-        .next()
-        .map_or_else(host_name, |name| name.trim().to_owned())
 }

@@ -3,14 +3,13 @@
 use std::path::{self, PathBuf};
 
 use clap::Args;
-use serde::{Deserialize, Serialize};
 
-use super::settings::{is_set, variable};
 use crate::cli::exit::{Failure, Outcome};
+use crate::environment::Vars;
 use crate::text::tidy;
-use crate::{CoordinatorBuilder, StoreBuilder};
+use crate::transport::tls::TlsSettings;
 
-#[derive(Args, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Args)]
 pub struct TlsFlags {
     /// Encrypt every connection. Both ends must; without certificates it needs a token [default: $COORDINATOR_TLS]
     #[arg(long, help_heading = "TLS")]
@@ -29,109 +28,68 @@ pub struct TlsFlags {
     tls_name: Option<String>,
 }
 
-/// The two builders have the same methods, but no trait in common.
-macro_rules! apply {
-    ($flags:expr, $builder:ident) => {
-        if $flags.is_on() {
-            $builder = $builder.tls(true);
-        }
-        if let Some(path) = &$flags.tls_cert {
-            $builder = $builder.tls_cert(path);
-        }
-        if let Some(path) = &$flags.tls_key {
-            $builder = $builder.tls_key(path);
-        }
-        if let Some(path) = &$flags.tls_ca {
-            $builder = $builder.tls_ca(path);
-        }
-    };
-}
-
 impl TlsFlags {
-    pub fn is_on(&self) -> bool {
-        *self != TlsFlags::default()
-    }
-
-    pub fn has_certificates(&self) -> bool {
-        let all = self.with_variables();
-        all.tls_ca.is_some() || all.tls_cert.is_some()
-    }
-
-    pub fn for_coordinator(&self, mut builder: CoordinatorBuilder) -> CoordinatorBuilder {
-        apply!(self, builder);
-        builder
-    }
-
-    pub fn for_client(&self, mut builder: StoreBuilder) -> StoreBuilder {
-        apply!(self, builder);
-        match &self.tls_name {
-            Some(name) => builder.tls_name(name),
-            None => builder,
-        }
-    }
-
-    /// That of a coordinator's status page, which is encrypted only with a certificate.
-    pub fn scheme(&self) -> &'static str {
-        match self.with_variables().tls_cert {
-            Some(_) => "https",
-            None => "http",
+    /// What the flags alone say.
+    pub fn given(&self) -> TlsSettings {
+        TlsSettings {
+            is_asked_for: self.tls,
+            cert: self.tls_cert.clone(),
+            key: self.tls_key.clone(),
+            ca: self.tls_ca.clone(),
+            name: self.tls_name.as_deref().map(|name| tidy(name).to_owned()),
         }
     }
 
     /// With the variables in place of absent flags, and with paths that hold in any directory.
-    pub fn with_variables(&self) -> TlsFlags {
-        let text = |name| variable(name).map(|value| tidy(&value).to_owned());
-        let file = |flag: &Option<PathBuf>, name| {
-            let given = flag.clone().or(text(name).map(PathBuf::from))?;
-            Some(path::absolute(&given).unwrap_or(given))
-        };
-        TlsFlags {
-            tls: self.tls || is_set("COORDINATOR_TLS"),
-            tls_cert: file(&self.tls_cert, "COORDINATOR_TLS_CERT"),
-            tls_key: file(&self.tls_key, "COORDINATOR_TLS_KEY"),
-            tls_ca: file(&self.tls_ca, "COORDINATOR_TLS_CA"),
-            tls_name: self.tls_name.clone().or(text("COORDINATOR_TLS_NAME")),
+    pub fn or(&self, vars: &Vars) -> Outcome<TlsSettings> {
+        let mut tls = self.given().or(vars.tls_or(TlsSettings::default())?);
+        for file in [&mut tls.cert, &mut tls.key, &mut tls.ca]
+            .into_iter()
+            .flatten()
+        {
+            if let Ok(absolute) = path::absolute(&file) {
+                *file = absolute;
+            }
         }
+        Ok(tls)
     }
+}
 
-    /// Checks that the tasks of a `run` could trust the coordinator that it holds.
-    pub fn check_for_own_coordinator(&self) -> Outcome {
-        let all = self.with_variables();
-        let fault = if all.tls_ca.is_some() != all.tls_name.is_some() {
-            "`run` needs --tls-ca and --tls-name together, since its tasks reach the coordinator by \
-             an IP address; give a name that the coordinator's certificate is for"
-        } else if all.tls_ca.is_some() && all.tls_cert.is_none() {
-            "with --tls-ca, `run` needs a certificate for its coordinator (--tls-cert, --tls-key)"
-        } else {
-            return Ok(());
+/// Checks that the tasks of a `run` could trust the coordinator that it holds.
+pub fn check_for_own_coordinator(tls: &TlsSettings) -> Outcome {
+    let fault = if tls.ca.is_some() != tls.name.is_some() {
+        "`run` needs --tls-ca and --tls-name together, since its tasks reach the coordinator by \
+         an IP address; give a name that the coordinator's certificate is for"
+    } else if tls.ca.is_some() && tls.cert.is_none() {
+        "with --tls-ca, `run` needs a certificate for its coordinator (--tls-cert, --tls-key)"
+    } else {
+        return Ok(());
+    };
+    Err(Failure::Usage(fault.to_owned()))
+}
+
+/// The flags with which a client would connect as this end does, each after a space.
+pub fn as_arguments(tls: &TlsSettings) -> String {
+    let mut arguments = String::new();
+    for (name, value) in as_variables(tls) {
+        arguments += &match name.strip_prefix("COORDINATOR_TLS_") {
+            Some(flag) => format!(" --tls-{} {value}", flag.to_lowercase()),
+            None => " --tls".to_owned(),
         };
-        Err(Failure::Usage(fault.to_owned()))
     }
+    arguments
+}
 
-    /// The flags with which a client would connect as this end does, each after a space.
-    pub fn as_arguments(&self) -> String {
-        let mut arguments = String::new();
-        for (name, value) in self.variables_of_tasks() {
-            arguments += &match name.strip_prefix("COORDINATOR_TLS_") {
-                Some(flag) => format!(" --tls-{} {value}", flag.to_lowercase()),
-                None => " --tls".to_owned(),
-            };
-        }
-        arguments
-    }
-
-    /// What `run` hands to its tasks.
-    pub fn variables_of_tasks(&self) -> Vec<(&'static str, String)> {
-        let all = self.with_variables();
-        let text = |file: &Option<PathBuf>| file.as_ref().map(|path| path.display().to_string());
-        let variables = [
-            ("COORDINATOR_TLS", all.is_on().then(|| "1".to_owned())),
-            ("COORDINATOR_TLS_CERT", text(&all.tls_cert)),
-            ("COORDINATOR_TLS_KEY", text(&all.tls_key)),
-            ("COORDINATOR_TLS_CA", text(&all.tls_ca)),
-            ("COORDINATOR_TLS_NAME", all.tls_name),
-        ];
-        let given = variables.into_iter();
-        Vec::from_iter(given.filter_map(|(name, value)| Some((name, value?))))
-    }
+/// What `run` hands to its tasks.
+pub fn as_variables(tls: &TlsSettings) -> Vec<(&'static str, String)> {
+    let text = |file: &Option<PathBuf>| file.as_ref().map(|path| path.display().to_string());
+    let variables = [
+        ("COORDINATOR_TLS", tls.is_on().then(|| "1".to_owned())),
+        ("COORDINATOR_TLS_CERT", text(&tls.cert)),
+        ("COORDINATOR_TLS_KEY", text(&tls.key)),
+        ("COORDINATOR_TLS_CA", text(&tls.ca)),
+        ("COORDINATOR_TLS_NAME", tls.name.clone()),
+    ];
+    let given = variables.into_iter();
+    Vec::from_iter(given.filter_map(|(name, value)| Some((name, value?))))
 }

@@ -20,6 +20,8 @@ mod tests;
 
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 #[cfg(not(feature = "tls"))]
 pub use self::absent::{ClientTls, Records, ServerTls};
 #[cfg(feature = "tls")]
@@ -38,15 +40,21 @@ pub const CONNECTION_BYTES: u64 = 112 << 10;
 const SHORTEST_TOKEN: usize = 32;
 
 /// The settings of either end. Any of them turns TLS on.
-#[derive(Clone, Debug, Default)]
+/// The list of runs holds them under their flags' names.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TlsSettings {
+    #[serde(rename = "tls")]
     pub is_asked_for: bool,
     /// This end's chain of certificates, and its key.
+    #[serde(rename = "tls_cert")]
     pub cert: Option<PathBuf>,
+    #[serde(rename = "tls_key")]
     pub key: Option<PathBuf>,
     /// The authorities, one of which must have signed the other end's certificate.
+    #[serde(rename = "tls_ca")]
     pub ca: Option<PathBuf>,
     /// What the coordinator's certificate must be for, in place of the address's host.
+    #[serde(rename = "tls_name")]
     pub name: Option<String>,
 }
 

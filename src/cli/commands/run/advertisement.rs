@@ -10,6 +10,7 @@ use super::site::Site;
 use crate::Coordinator;
 use crate::cli::discovery::runs::{Entry, Listing, local_address, temp_dir};
 use crate::cli::exit::Outcome;
+use crate::cli::options::tls;
 use crate::output::address_file::AddressFile;
 use crate::protocol::token::generate_token;
 
@@ -44,7 +45,7 @@ impl Run {
         let token_file = fresh_path.or(site.token_file.as_deref());
 
         let program = self.program.join(" ".as_ref()).display().to_string();
-        let tls = self.settings.tls.with_variables();
+        let tls = site.tls.clone();
         let listing = Listing::add(&Entry::new(coordinator.address(), program, token_file, tls));
         let listing = listing.inspect_err(|cause| {
             log::warn!("commands will not find this run by themselves: {cause}");
@@ -60,7 +61,7 @@ impl Run {
                 log::info!("for the page's password: coordinator token --viewer-key {path}");
             }
         }
-        log::info!("to look in: {command}{}", self.settings.tls.as_arguments());
+        log::info!("to look in: {command}{}", tls::as_arguments(&site.tls));
         Ok(Advertisement {
             listing: listing.ok(),
             token_file: fresh_file,

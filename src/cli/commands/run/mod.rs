@@ -15,10 +15,13 @@ use self::site::Site;
 use crate::cli::exit::{Failure, Outcome};
 use crate::cli::options::history::HistorySettings;
 use crate::cli::options::job::JobSettings;
-use crate::cli::options::settings::{DEFAULT_ADDRESS, Settings, own_name};
+use crate::cli::options::settings::{DEFAULT_ADDRESS, Settings};
+use crate::cli::options::tls;
+use crate::environment::Vars;
 use crate::hosts::{Offer, Policy};
 use crate::launcher::{self, Enlister, Holder, Role, Setup, Spawner, Standby, Variables};
 use crate::output::address_file::AddressFile;
+use crate::settings::Access;
 use crate::sys::descriptors;
 use crate::text::{Printable, read_line_file, show_duration};
 use crate::{Code, Store};
@@ -59,8 +62,9 @@ impl Run {
         let mut policy = self.job.policy()?;
         policy.torch = self.torch;
         policy.is_standalone = self.job.nodes.is_none() && self.join.is_none();
-        let mut offer = Offer::of_jobs(own_name(), self.settings.jobs()?);
-        let mut site = self.site(&policy)?;
+        let vars = Vars::of_this_process();
+        let mut offer = Offer::of_jobs(vars.host_name(), self.settings.jobs()?);
+        let mut site = self.site(&policy, &vars)?;
         // This is measured first, because a coordinator starts its tasks' threads ahead of need.
         let tight_limits = launcher::limits::check(offer.tasks)?;
         let signals = launcher::take_over_process()?;
@@ -91,7 +95,7 @@ impl Run {
             check: self.check.clone(),
             torch: self.torch,
             torch_run_id: site.torch_run_id(&policy),
-            has_certificates: self.settings.tls.has_certificates(),
+            has_certificates: site.tls.ca.is_some() || site.tls.cert.is_some(),
             preempt_status: policy.preempt_status,
             enlister: self.enlister(site, offer, &policy),
         };
@@ -143,7 +147,7 @@ impl Run {
             return Ok(Role::Member);
         };
         let given = settings.bind.clone();
-        let ip = if settings.may_leave_loopback() {
+        let ip = if site.may_leave_loopback {
             "[::]"
         } else {
             DEFAULT_ADDRESS
@@ -170,7 +174,7 @@ impl Run {
             .state_dir
             .as_deref()
             .map(Standby::address_path);
-        let tls = self.settings.tls.clone();
+        let access = Access::new(site.token.as_deref(), Some(&site.run_id), site.tls);
         let builder = move || {
             let mut builder = match (&site.address, &site.meeting_point) {
                 (None, Some(point)) => point.store_builder(),
@@ -179,11 +183,7 @@ impl Run {
             if let Some(path) = &address_path {
                 builder = builder.address_file(path);
             }
-            let builder = tls.for_client(builder.with_env()?.run_id(&site.run_id));
-            Ok(match &site.token {
-                Some(token) => builder.token(token),
-                None => builder,
-            })
+            Ok(builder.with_env()?.access(access.clone()))
         };
         Enlister::new(Box::new(builder), offer, policy.connect_timeout)
     }
@@ -200,7 +200,7 @@ impl Run {
             // An inherited file would contradict it.
             variables.push(("COORDINATOR_TOKEN_FILE", String::new()));
         }
-        variables.extend(self.settings.tls.variables_of_tasks());
+        variables.extend(tls::as_variables(&site.tls));
         variables
     }
 }

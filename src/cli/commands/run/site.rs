@@ -5,9 +5,12 @@ use std::path::PathBuf;
 use super::Run;
 use crate::cli::exit::{Failure, Outcome};
 use crate::cli::options::job::needs_nodes;
-use crate::cli::options::settings::{DEFAULT_ADDRESS, DEFAULT_PORT, variable};
+use crate::cli::options::settings::{DEFAULT_ADDRESS, DEFAULT_PORT};
+use crate::cli::options::tls::check_for_own_coordinator;
+use crate::environment::Vars;
 use crate::hosts::{MeetingPoint, Policy};
 use crate::protocol::token::generate_token;
+use crate::transport::tls::TlsSettings;
 
 const NEEDS_TOKEN: &str = "a job across hosts needs a token: write `coordinator token` to a file that \
     every host can read, and name that in COORDINATOR_TOKEN_FILE or --token-file; or give --no-auth";
@@ -23,6 +26,8 @@ pub struct Site {
     pub token: Option<String>,
     /// Where the user keeps the token. A fresh one is in no file.
     pub token_file: Option<PathBuf>,
+    pub tls: TlsSettings,
+    pub may_leave_loopback: bool,
 }
 
 impl Site {
@@ -37,7 +42,7 @@ impl Site {
 }
 
 impl Run {
-    pub(super) fn site(&self, policy: &Policy) -> Outcome<Site> {
+    pub(super) fn site(&self, policy: &Policy, vars: &Vars) -> Outcome<Site> {
         let settings = &self.settings;
         needs_nodes(
             "--state-dir",
@@ -50,6 +55,8 @@ impl Run {
             run_id: String::new(),
             token: settings.token()?,
             token_file: settings.token_file.clone(),
+            tls: settings.tls.or(vars)?,
+            may_leave_loopback: settings.may_leave_loopback(vars)?,
         };
         if policy.is_standalone {
             self.job.check_no_hosts()?;
@@ -65,27 +72,27 @@ impl Run {
             }
         } else if self.join.is_none() {
             site.meeting_point = MeetingPoint::from_env(settings.bind.as_deref())?;
-            site.bind = self.bind_across_hosts(site.meeting_point.as_ref())?;
+            site.bind = self.bind_across_hosts(&site)?;
         }
         if site.token.is_none() {
-            site.token_file = variable("COORDINATOR_TOKEN_FILE").map(Into::into);
+            site.token_file = vars.token_file().map(Into::into);
         }
         site.run_id = (settings.run_id.clone())
             .or(site
                 .meeting_point
                 .as_ref()
                 .map(|point| point.run_id.clone()))
-            .or(variable("COORDINATOR_RUN_ID"))
+            .or(vars.run_id().map(str::to_owned))
             .unwrap_or_default();
         if site.bind.is_some() || settings.state_dir.is_some() {
-            settings.tls.check_for_own_coordinator()?;
+            check_for_own_coordinator(&site.tls)?;
         }
         Ok(site)
     }
 
-    fn bind_across_hosts(&self, meeting_point: Option<&MeetingPoint>) -> Outcome<Option<String>> {
-        let has_access = self.settings.may_leave_loopback();
-        match meeting_point {
+    fn bind_across_hosts(&self, site: &Site) -> Outcome<Option<String>> {
+        let has_access = site.may_leave_loopback;
+        match &site.meeting_point {
             // Every host says so, since the others would wait for minutes for one that cannot start.
             Some(point) if point.leaves_loopback && !has_access => {
                 Err(Failure::Usage(NEEDS_TOKEN.into()))
