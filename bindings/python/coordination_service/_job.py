@@ -1,8 +1,7 @@
 """The one agent that a process has for its frameworks, which is also the program's own if that makes one."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import timedelta
 
 from ._native import Agent, _share_agent
@@ -14,26 +13,14 @@ _address: str | None = None
 def process_agent(connect_timeout: timedelta | None = None, overrides: Mapping[str, str] | None = None) -> Agent:
     """Connects if need be, as though the environment had `overrides`. From then on, a failure ends the process."""
     global _address
-    with _overridden(overrides or {}):
-        address = os.environ.get("COORDINATOR_ADDRESS")
-        agent = _share_agent()
-        if agent is None:
-            agent = Agent.connect_from_env(connect_timeout=connect_timeout)
-            _share_agent()
-            _address = address
-    if overrides and address not in (_address, os.environ.get("COORDINATOR_ADDRESS")):
+    usual = os.environ.get("COORDINATOR_ADDRESS")
+    address = (overrides or {}).get("COORDINATOR_ADDRESS", usual)
+    agent = _share_agent()
+    if agent is None:
+        agent = Agent.connect_from_env(overrides=overrides, connect_timeout=connect_timeout)
+        _share_agent()
+        _address = address
+    if address not in (_address, usual):
         raise ValueError(f"this process is already {agent.task} of another job, so it cannot join the one at {address}")
     agent.check()
     return agent
-
-
-@contextmanager
-def _overridden(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)

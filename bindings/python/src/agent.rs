@@ -10,7 +10,9 @@ use pyo3::exceptions::{PySystemExit, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::arguments::{Many, Options, Seconds, Task, Value, apply_connect_options, or_unlimited};
+use crate::arguments::{
+    Entries, Many, Options, Seconds, Task, Value, apply_connect_options, or_unlimited,
+};
 use crate::daemon::protect_thread;
 use crate::ending::{_is_clean_status, Departure, exit_after, keep_agent, release_agent};
 use crate::errors::{as_report, checked, exception};
@@ -171,13 +173,19 @@ impl Agent {
     ///
     /// With no address set, rank 0 hosts the coordinator. With no variables at all, it is a cluster of one.
     /// If PyTorch or JAX is using this process's agent, that one is returned, and the settings are ignored.
+    /// `overrides` maps variables to values that count in place of the environment's, which is not changed.
     #[staticmethod]
-    #[pyo3(signature = (**settings))]
-    fn from_env(py: Python<'_>, settings: Option<&Bound<'_, PyDict>>) -> PyResult<Agent> {
+    #[pyo3(signature = (*, overrides=None, **settings))]
+    fn from_env(
+        py: Python<'_>,
+        overrides: Option<Entries<String>>,
+        settings: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Agent> {
         if let Some(agent) = shared::in_use(py) {
             return Ok(Agent(agent));
         }
-        let builder = checked(py, service::Agent::builder_from_env())?;
+        let overrides = overrides.map_or_else(Vec::new, |Entries(pairs)| pairs);
+        let builder = checked(py, service::Agent::builder_from_env_with(overrides))?;
         let agent = Agent::build(builder, Options::new(py, settings)?)?;
         shared::offer(py, &agent.0);
         Ok(agent)
@@ -185,9 +193,13 @@ impl Agent {
 
     /// Short for `Agent.from_env(...).connect()`.
     #[staticmethod]
-    #[pyo3(signature = (**settings))]
-    fn connect_from_env(py: Python<'_>, settings: Option<&Bound<'_, PyDict>>) -> PyResult<Agent> {
-        let agent = Agent::from_env(py, settings)?;
+    #[pyo3(signature = (*, overrides=None, **settings))]
+    fn connect_from_env(
+        py: Python<'_>,
+        overrides: Option<Entries<String>>,
+        settings: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Agent> {
+        let agent = Agent::from_env(py, overrides, settings)?;
         agent.connect_or_end(py)?;
         Ok(agent)
     }
