@@ -88,8 +88,7 @@ def _host_if_chosen(host: str, port: int, parameters: RendezvousParameters) -> _
     else:
         bind = _address("::", port)
     try:
-        # A coordinator must have a cluster, though no task will join this one.
-        coordinator = _native.Coordinator(tasks=1, bind=bind, with_env=True)
+        coordinator = _native.Coordinator(store_only=True, bind=bind, with_env=True)
     except Error as error:
         if is_host is None and _is_listening(host, port):
             # Another node on this host was quicker.
