@@ -39,7 +39,7 @@ fn entries(scratch: &Scratch) -> Vec<PathBuf> {
 #[test]
 fn with_no_address_a_command_finds_the_default_or_else_the_only_run() {
     let Ok(default_port) = TcpListener::bind("127.0.0.1:7470") else {
-        return eprintln!("skipped, since another program has the default port");
+        return skip("another program has the default port");
     };
     let scratch = Scratch::new();
     let get = |code| output(within(&scratch, "get k"), code);
@@ -94,7 +94,10 @@ fn the_address_of_a_run_is_enough() {
         &scratch,
         &format!("get k --address {address} --token-file token"),
     );
-    has(&output(flagged, 1), &["Unauthenticated"]);
+    has(
+        &output(flagged, 1),
+        &["Unauthenticated", "came from --token-file token"],
+    );
     let (_other, other) = start_run(&scratch, "--token-file token");
     output(within(&scratch, &format!("list --address {other}")), 0);
 
@@ -183,7 +186,7 @@ fn a_command_says_which_run_it_changes_or_that_there_is_none() {
         .output()
         .is_ok_and(|ended| ended.status.success())
     {
-        return eprintln!("skipped, since no network namespace can be made");
+        return skip("no network namespace can be made");
     }
     let said = output(alone(r#""$0" status --connect-timeout 50ms"#), 1);
     has(&said, &["127.0.0.1:7470", "you have no run on this host"]);

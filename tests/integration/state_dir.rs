@@ -310,12 +310,12 @@ fn a_record_of_an_unknown_kind_is_refused_and_left_as_it_was() {
 fn a_later_format_is_refused_and_left_as_it_was() {
     let (scratch, mut bytes) = stopped();
     // The last byte of SQLite's user_version.
-    bytes[63] = 2;
+    bytes[63] = 3;
     scratch.file(DATABASE, bytes);
     is_refused(
         &scratch,
         "--store-only",
-        "format 2, from a later release",
+        "format 3, from a later release",
         1,
     );
 }

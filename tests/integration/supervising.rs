@@ -252,8 +252,7 @@ fn as_the_first_process_of_a_container_it_reaps_orphans_and_takes_signals() {
     let wrapper = "unshare --map-root-user --pid --kill-child --mount-proc";
     let probe = command("sh", &["-c", &format!("{wrapper} true")]).status();
     if !probe.unwrap().success() {
-        eprintln!("skipped, since this system allows no user namespaces");
-        return;
+        return skip("this system allows no user namespaces");
     }
     let script = "trap 'echo continued' CONT; orphan=$(sleep 0.1 >/dev/null & echo $!); \
         while [ -e /proc/$orphan ]; do sleep 0.05; done; echo reaped by $PPID; \
@@ -548,8 +547,7 @@ fn too_few_threads_stop_run_before_any_task_and_the_advised_number_is_enough() {
     }
     let probe = command("sh", &["-c", &format!("{user} true")]).status();
     if !probe.unwrap().success() {
-        eprintln!("skipped, since this system allows no user namespaces");
-        return;
+        return skip("this system allows no user namespaces");
     }
     let limited = |limit: u32| {
         let wrapper = format!("{user} prlimit --nproc={limit}");

@@ -149,7 +149,7 @@ fn idle_watchers_of_a_busy_key_do_not_fill_the_memory() {
     let store = Store::connect(address).unwrap();
     let _watches = Vec::from_iter((0..50).map(|_| store.watch("k").unwrap()));
     for _ in 0..16 {
-        fits(store.set_many(vec![("k", "v"); 5000]));
+        store.set_many(vec![("k", "v"); 5000]).unwrap();
     }
     still_serves(address);
 }

@@ -32,9 +32,24 @@ pub fn command(program: impl AsRef<Path>, arguments: &[&str]) -> Command {
     command
 }
 
+/// The binary, or the one that `TESTED_BINARY` names, such as an earlier release's.
+pub fn binary() -> String {
+    env::var("TESTED_BINARY").unwrap_or(BINARY.to_owned())
+}
+
+/// Says why a test cannot run on this machine. Where `CI` is set, that fails the test.
+#[track_caller]
+pub fn skip(reason: &str) {
+    assert!(
+        env::var_os("CI").is_none(),
+        "CI skips no test, but {reason}"
+    );
+    eprintln!("skipped, since {reason}");
+}
+
 /// The binary, with arguments that hold no spaces.
 pub fn coordinator(arguments: &str) -> Command {
-    command(BINARY, &arguments.split_whitespace().collect::<Vec<_>>())
+    command(binary(), &arguments.split_whitespace().collect::<Vec<_>>())
 }
 
 /// The binary under a `ulimit`.
@@ -57,6 +72,13 @@ pub fn example(name: &str) -> PathBuf {
         build
             .args(["build", "--quiet", "--examples"])
             .args((!cfg!(debug_assertions)).then_some("--release"));
+        // Cargo sets these for a test. ring's build script watches them, so everything would be built again.
+        for (name, _) in env::vars_os() {
+            let text = name.to_string_lossy();
+            if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+                build.env_remove(&name);
+            }
+        }
         assert!(build.status().unwrap().success());
     });
     Path::new(BINARY).with_file_name("examples").join(name)
