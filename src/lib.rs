@@ -108,3 +108,8 @@ pub use transport::interrupt::interruptible;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
 struct Guide;
+
+/// Runs the code that 0.2.0 showed as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../tests/samples/0.2.0/rust.md")]
+struct Release020;

@@ -36,6 +36,8 @@ mod processes;
 mod recovery;
 mod reference;
 mod relays;
+#[cfg(all(feature = "cli", feature = "tls"))]
+mod release_0_2_0;
 mod replacing;
 mod resume;
 #[cfg(feature = "cli")]
@@ -44,9 +46,13 @@ mod run;
 mod run_torch;
 #[cfg(all(feature = "cli", feature = "state-dir"))]
 mod samples;
+#[cfg(all(feature = "cli", feature = "state-dir"))]
+mod samples_of_hosts;
 #[cfg(feature = "cli")]
 mod scripts;
 mod sentinel;
+#[cfg(feature = "cli")]
+mod settings;
 #[cfg(feature = "cli")]
 mod signalled;
 mod slow_links;

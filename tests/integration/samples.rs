@@ -1,4 +1,6 @@
 //! State directories as a release wrote them, which every later one must open.
+//!
+//! `write_the_samples` in this file of 0.2.0 made these three.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -6,8 +8,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use coordination_service::status::ClusterPhase;
-use coordination_service::{Agent, Code, Coordinator, Device, Store};
-use rustix::process::Signal;
+use coordination_service::{Agent, Code, Coordinator, Store};
 
 use crate::support::process::*;
 use crate::support::*;
@@ -91,71 +92,4 @@ fn presets_carry_on_from_format_1() {
     let agent = Agent::builder(coordinator.address(), 0).connect().unwrap();
     assert_eq!(agent.store().keys("").unwrap(), ["changed"]);
     assert_eq!(agent.store().get("changed", LONG).unwrap(), b"new");
-}
-
-fn save_as(name: &str, server: Running, scratch: &Scratch) {
-    server.signal(Signal::TERM);
-    server.finish(0);
-    copy_to_samples(name, scratch);
-}
-
-fn copy_to_samples(name: &str, scratch: &Scratch) {
-    fs::create_dir_all(sample(name).parent().unwrap()).unwrap();
-    fs::write(sample(name), fs::read(scratch.path(DATABASE)).unwrap()).unwrap();
-}
-
-#[test]
-#[ignore = "not a test: it writes the samples, which must not change once their format is released"]
-fn write_the_samples() {
-    let scratch = Scratch::new();
-    let library = with_presets(&scratch);
-    library.store().set("changed", "new").unwrap();
-    library.store().delete("deleted").unwrap();
-    drop(library);
-    copy_to_samples("presets", &scratch);
-
-    let scratch = Scratch::new();
-    let (server, address) = serve_in(&scratch, HOSTS);
-    let mut run = coordinator(&format!("run --join {address} -n 1 -- sh -c"));
-    run.arg("echo started; exec sleep 10")
-        .env("COORDINATOR_HOST", "n01");
-    let mut host = Running::start(run);
-    host.expect("] started");
-    save_as("hosts", server, &scratch);
-
-    let scratch = Scratch::new();
-    let (server, address) = serve_in(&scratch, TASKS);
-    let agents = join(2, |rank| {
-        Agent::builder(address, rank)
-            .run_id("sample")
-            .host_name("n01")
-    });
-    parallel(2, |rank| {
-        agents[rank]
-            .enumerate_devices(vec![Device::new(0)], LONG)
-            .unwrap();
-        agents[rank].wait_at_barrier("once", LONG).unwrap();
-        agents[rank].live_group(LONG).unwrap();
-    });
-    agents[0].world().barrier("missed", ms(1)).unwrap_err();
-    agents[0].claim("leader", "0").unwrap();
-    let _lock = agents[1].store().lock("lock", LONG).unwrap();
-    let store = agents[0].store();
-    store.set("key", "value").unwrap();
-    store.increment("count", 1).unwrap();
-    // A watcher that is stopped has changes waiting for it.
-    let mut watcher = Running::start(coordinator(&format!("watch count --address {address}")));
-    watcher.expect("count");
-    watcher.signal(Signal::STOP);
-    for item in ["first", "second"] {
-        store.increment("count", 1).unwrap();
-        store.push("queue", item).unwrap();
-    }
-    let _waiting = agents[1].world().start_barrier("open", 10 * LONG).unwrap();
-    eventually("it waits", || store.status().unwrap().parked_calls == 1);
-    store.pop("queue", LONG).unwrap();
-    save_as("tasks", server, &scratch);
-    // They would wait for the next coordinator.
-    std::mem::forget((_lock, _waiting));
-    std::mem::forget(agents);
 }
