@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use crate::error::Result;
 use crate::protocol::token::Token;
-use crate::text::tidy;
 use crate::transport::tls::TlsSettings;
 
 /// What a client and its coordinator must agree on before they talk.
@@ -21,15 +20,17 @@ pub struct Access {
 
 impl Access {
     /// Takes the token and the run id as a user wrote them.
+    #[cfg(feature = "cli")]
     pub fn new(token: Option<&str>, run_id: Option<&str>, tls: TlsSettings) -> Access {
         Access {
             token: token.map(Token::new),
-            run_id: run_id.map(|run_id| tidy(run_id).to_owned()),
+            run_id: run_id.map(|run_id| crate::text::tidy(run_id).to_owned()),
             tls,
         }
     }
 
     /// These settings, with `others` for what they leave unsaid.
+    #[cfg(feature = "cli")]
     pub fn or(self, others: Access) -> Access {
         Access {
             token: self.token.or(others.token),
