@@ -71,6 +71,7 @@ mod output;
 mod protocol;
 mod relay;
 mod server;
+mod settings;
 #[cfg(test)]
 mod sim;
 mod state;
@@ -108,3 +109,8 @@ pub use transport::interrupt::interruptible;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
 struct Guide;
+
+/// Runs the code that 0.2.0 showed as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../tests/samples/0.2.0/rust.md")]
+struct Release020;
