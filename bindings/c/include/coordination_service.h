@@ -281,6 +281,18 @@ struct coord_error *coord_agent_report_error(const struct coord_agent *agent,
                                              coord_code code,
                                              const char *message);
 
+// Says that this task is about to close its own connections to its peers. A peer that then fails waits for
+// this task's end, and so is not blamed for it. With `is_closing` false, it says that the task goes on after all.
+COORD_MUST_USE
+struct coord_error *coord_agent_set_closing(const struct coord_agent *agent,
+                                            bool is_closing);
+
+// Call it before reporting an error that a peer's end could have caused. It waits for the tasks that began to
+// close before this one, and for any that is silent. If one of those fails the job, that is the error.
+COORD_MUST_USE
+struct coord_error *coord_agent_wait_before_failing(const struct coord_agent *agent,
+                                                    const char *why);
+
 // Waits until every task has reached the barrier `id`, which can be used once. The first caller sets the
 // deadline. A timeout does not fail the cluster, and its error has the missing tasks.
 COORD_MUST_USE
