@@ -121,7 +121,7 @@ impl State {
         rank.map(|rank| self.subject(rank)).unwrap_or_default()
     }
 
-    fn record_failure(&mut self, kind: HistoryKind, cause: &Error) {
+    pub(super) fn record_failure(&mut self, kind: HistoryKind, cause: &Error) {
         self.counters.failures[FailureKind::of(cause) as usize] += 1;
         let mut subject = std::mem::take(&mut self.latest_dead);
         if subject.task.as_ref() != cause.origin() {

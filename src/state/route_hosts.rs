@@ -100,6 +100,7 @@ impl State {
                 }
                 self.output.events.push(Event::JobEnded(outcome));
             }
+            Decision::NoteCutShort(cause) => self.record_failure(HistoryKind::Failed, &cause),
             Decision::Note { host, message } => {
                 let host = host.map(|name| name.to_string());
                 self.output.events.push(Event::Hosts(message.clone()));

@@ -166,3 +166,18 @@ fn a_plain_run_takes_no_other_host_and_needs_no_spare_call() {
     job.end();
     run.finish(0);
 }
+
+#[test]
+fn the_history_names_a_task_that_died_of_sigterm() {
+    for mode in MODES {
+        let job = Job::of("echo up; exec sleep 60");
+        let mut run = Running::start(job.host("a", &format!("-n 1 --history-file h {mode}")));
+        run.expect("up");
+        run.signal(Signal::TERM);
+        run.finish(1);
+        has(
+            &job.read("h"),
+            &[r#""kind":"failed""#, "worker:0 was killed by SIGTERM"],
+        );
+    }
+}

@@ -184,6 +184,9 @@ impl Hosts {
         let is_unfinished = run.has_unfinished_task || has_stopped;
         let goes_on = is_unfinished && was_asked.is_some();
         let is_preempted = run.is_preempted;
+        if let Some(Failure { cause, .. }) = &cut_short {
+            self.decisions.push(Decision::NoteCutShort(cause.clone()));
+        }
         self.decisions.push(Decision::Close);
         if is_preempted || (is_unfinished && !goes_on) {
             self.end_preempted(cut_short);

@@ -84,6 +84,8 @@ pub enum Decision {
         has_finished: bool,
         words: String,
     },
+    /// For the history: SIGTERM killed a task, and no other task failed because of that.
+    NoteCutShort(Error),
     /// Something for the history and the log.
     Note {
         host: Option<Arc<str>>,
