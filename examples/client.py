@@ -1,4 +1,4 @@
-"""A client in standard-library Python, from PROTOCOL.md. It does not resume after a cut.
+"""A client in standard-library Python, from PROTOCOL.md. It does not resume after a cut, and has no TLS.
 
 As a program, it takes one task's part in the `bootstrap` example, beside Rust tasks.
 """
@@ -191,7 +191,8 @@ def main() -> None:
     rank = int(os.environ["COORDINATOR_TASK"].rpartition(":")[2])
     if rank == 0:
         sys.exit("rank 0 starts the ring, and must be a Rust task")
-    client = Client(os.environ["COORDINATOR_ADDRESS"], rank, os.environ["COORDINATOR_TOKEN"])
+    with open(os.environ["COORDINATOR_TOKEN_FILE"]) as file:
+        client = Client(os.environ["COORDINATOR_ADDRESS"], rank, file.read().strip())
     client.set("greeting", b"hello from Python")
     # Longer than the heartbeat timeout, to show that the heartbeats count.
     time.sleep(5 * client.interval)

@@ -36,3 +36,8 @@ pub fn exercise_decoders(bytes: &[u8]) {
     assert_eq!(crate::protocol::key::normalise(&normal), normal);
     assert!(!Printable(&text).to_string().contains(char::is_control));
 }
+
+/// The token of this user's processes that are given none.
+pub fn default_token() -> crate::Result<String> {
+    Ok(crate::settings::default_token()?.secret().to_owned())
+}

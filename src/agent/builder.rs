@@ -17,12 +17,11 @@ use super::store::Store;
 use crate::cluster::layout::Layout;
 use crate::cluster::task::{IntoTask, TaskId, is_job_name};
 use crate::error::{Error, Result, error};
-use crate::limits::{CONNECT_TIMEOUT, check_run_id};
+use crate::limits::CONNECT_TIMEOUT;
 use crate::protocol::token::Token;
-use crate::settings::{Access, Timeouts};
+use crate::settings::{Access, Pass, Timeouts};
 use crate::text::{quoted, tidy};
 use crate::transport::address::Address;
-use crate::transport::tls::ClientTls;
 
 /// A coordinator that starts when the agent is built, since only then are its token and run id final.
 pub(crate) trait HostPlan: Any + Send {
@@ -33,7 +32,7 @@ pub(crate) trait HostPlan: Any + Send {
 pub(crate) struct Hosted {
     pub host: Box<dyn Host>,
     pub address: SocketAddr,
-    pub tls: Option<ClientTls>,
+    pub pass: Pass,
     /// What may keep other tasks from joining it.
     pub obstacle: Option<String>,
 }
@@ -58,15 +57,15 @@ impl ConnectOptions {
         }
     }
 
-    /// `own_tls` is for a coordinator in this process, and replaces the settings.
+    /// `own_pass` is for a coordinator in this process, and replaces the settings.
     fn into_manager(
         self,
         task: Option<TaskId>,
-        own_tls: Option<ClientTls>,
+        own_pass: Option<Pass>,
     ) -> Result<Arc<SessionManager>> {
         let connect_timeout = self.timeouts.connect.unwrap_or(CONNECT_TIMEOUT);
         let request_timeout = self.timeouts.request.unwrap_or(Duration::MAX);
-        let target = self.into_target(task, own_tls)?;
+        let target = self.into_target(task, own_pass)?;
         Ok(SessionManager::new(
             target,
             connect_timeout,
@@ -74,7 +73,7 @@ impl ConnectOptions {
         ))
     }
 
-    pub fn into_target(self, task: Option<TaskId>, own_tls: Option<ClientTls>) -> Result<Target> {
+    pub fn into_target(self, task: Option<TaskId>, own_pass: Option<Pass>) -> Result<Target> {
         let address = Address::parse(&self.address)?;
         if address.port == 0 {
             return Err(error!(
@@ -82,23 +81,12 @@ impl ConnectOptions {
                 "the address {address} has port 0; give the port that the coordinator chose"
             ));
         }
-        let run_id = self.access.run_id().to_owned();
-        check_run_id(&run_id)?;
-        let token = self.access.token.transpose()?;
-        let tls = match own_tls {
-            None => self
-                .access
-                .tls
-                .client(&address, token.as_ref().map(Token::length))?,
-            own => own,
-        };
+        let pass = own_pass.map_or_else(|| Pass::new(&self.access, &address), Ok)?;
         Ok(Target {
             address,
             resolver: self.resolver,
             address_file: self.address_file,
-            run_id,
-            token,
-            tls,
+            pass,
             task,
         })
     }
@@ -125,13 +113,21 @@ macro_rules! connect_settings {
             self
         }
 
-        /// The secret that both ends prove. It is never sent. Surrounding white space is ignored.
+        /// The secret that both ends prove, in place of the one in `~/.coordinator-token`. It is never sent.
+        /// Surrounding white space is ignored.
         pub fn token(mut self, token: impl AsRef<str>) -> Self {
             self.options.access.token = Some(Token::new(token.as_ref()));
             self
         }
 
-        /// Encrypts every connection, and refuses a coordinator that does not. It needs the feature `tls`.
+        /// Without a [`token`](Self::token), proves none, for a coordinator that has the same setting.
+        pub fn no_auth(mut self, no_auth: bool) -> Self {
+            self.options.access.no_auth = no_auth;
+            self
+        }
+
+        /// Whether every connection is encrypted, or none. By default those beyond loopback are, which needs
+        /// the feature `tls`.
         ///
         /// Without an authority it needs a token of at least 32 characters. `false` also forgets the files.
         pub fn tls(mut self, tls: bool) -> Self {
@@ -242,15 +238,15 @@ impl AgentBuilder {
         }
         let mut host = None;
         let mut obstacle = None;
-        let mut own_tls = None;
+        let mut own_pass = None;
         if let Some(plan) = self.host_plan {
             let hosted = plan.start(&self.options)?;
             host = Some(hosted.host);
             obstacle = hosted.obstacle;
-            own_tls = hosted.tls;
+            own_pass = Some(hosted.pass);
             self.options.address = hosted.address.to_string();
         }
-        let sessions = self.options.into_manager(Some(task.clone()), own_tls)?;
+        let sessions = self.options.into_manager(Some(task.clone()), own_pass)?;
         let host_name = self.host_name.unwrap_or_else(crate::sys::host_name);
         let identity = Identity {
             task,
@@ -320,20 +316,13 @@ impl Store {
     }
 
     /// A store that connects on its first call, to a coordinator in this process.
-    pub(crate) fn of_own_coordinator(
-        address: SocketAddr,
-        token: Option<Token>,
-        tls: Option<ClientTls>,
-        run_id: String,
-    ) -> Store {
+    pub(crate) fn of_own_coordinator(address: SocketAddr, pass: Pass) -> Store {
         let address = Address::new(address.ip().to_string(), address.port());
         let target = Target {
             address,
             resolver: Arc::new(Address::resolve),
             address_file: None,
-            run_id,
-            token,
-            tls,
+            pass,
             task: None,
         };
         // It is up already, so a long search could only mean that it has stopped.

@@ -276,7 +276,7 @@ impl HostPlan for Coordinator {
     fn start(self: Box<Self>, _: &ConnectOptions) -> Result<Hosted> {
         let address = self.address();
         Ok(Hosted {
-            tls: None,
+            pass: self.own_pass(),
             host: self,
             address,
             obstacle: None,

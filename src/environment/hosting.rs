@@ -7,6 +7,8 @@ use super::launchers::NamedHost;
 use super::reach;
 use crate::agent::{AgentBuilder, ConnectOptions, Host, HostPlan, Hosted, Store};
 use crate::error::{Error, Result};
+use crate::front::gate::Gate;
+use crate::protocol::token::generate_token;
 use crate::server::{Coordinator, CoordinatorBuilder};
 use crate::settings::Access;
 use crate::transport::address::{Address, dialable};
@@ -25,20 +27,27 @@ impl HostPlan for Hosting {
         let mut builder = self.coordinator;
         builder.access = Access {
             tls: builder.access.tls.or(options.access.tls.clone()),
+            no_auth: builder.access.no_auth || options.access.no_auth,
             ..options.access.clone()
         };
         let mut bind = self.bind;
+        // A program that runs alone needs no token that others can find.
+        if bind.port == 0 && builder.access.token.is_none() && builder.access.token().is_err() {
+            builder = builder.token(generate_token());
+        }
         let mut obstacle = None;
         // Kubeflow tells rank 0 `localhost`, and the other hosts its real name.
         if let Some(NamedHost { variable, host }) = self.sought_at.first()
             && bind.is_loopback()
         {
-            if builder.may_leave_loopback() {
-                bind = Address::every_interface(bind.port);
-            } else {
-                obstacle = Some(format!(
-                    "{variable} is {host} and COORDINATOR_TOKEN_FILE is not set, so only tasks on this host can join"
-                ));
+            match Gate::new(&builder.access)?.check_for_network() {
+                Ok(()) => bind = Address::every_interface(bind.port),
+                Err(fault) => {
+                    let fault = fault.message();
+                    obstacle = Some(format!(
+                        "{variable} is {host}, and only tasks on this host can join: {fault}"
+                    ));
+                }
             }
         }
         let coordinator = builder.bind(&bind).map_err(|error| {
@@ -57,7 +66,7 @@ impl HostPlan for Hosting {
         }
         crate::logging::info!("hosting the coordinator at {address}");
         Ok(Hosted {
-            tls: coordinator.own_tls(),
+            pass: coordinator.own_pass(),
             host: Box::new(coordinator),
             address: dialable(address),
             obstacle,
@@ -93,7 +102,6 @@ impl AgentBuilder {
 impl Coordinator {
     /// The store, for the program that runs the coordinator. It is a client like any other, and no task.
     pub fn store(&self) -> Store {
-        let (token, run_id) = self.access();
-        Store::of_own_coordinator(dialable(self.address()), token, self.own_tls(), run_id)
+        Store::of_own_coordinator(dialable(self.address()), self.own_pass())
     }
 }

@@ -19,7 +19,7 @@ pub struct MeetingPoint {
     pub bind: Option<String>,
     /// Tells this job from others.
     pub run_id: String,
-    /// Whether the coordinator is to listen beyond loopback, and so needs a token.
+    /// Whether the coordinator is to listen beyond loopback.
     pub leaves_loopback: bool,
     address: Address,
     hosts: Vec<NamedHost>,

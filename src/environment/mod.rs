@@ -97,7 +97,7 @@ impl Store {
 }
 
 impl StoreBuilder {
-    /// Takes the token, the run id, TLS and the timeouts from those `COORDINATOR_*` variables that are set.
+    /// Takes the token, the run id, TLS, `no_auth` and the timeouts from those `COORDINATOR_*` variables that are set.
     ///
     /// The address stays as it was given. Later calls override the variables.
     pub fn with_env(mut self) -> Result<Self> {
@@ -122,17 +122,13 @@ impl CoordinatorBuilder {
 fn read_connect_options(vars: &Vars, options: &mut ConnectOptions) -> Result<()> {
     options.access = vars.access_or(options.access.clone())?;
     options.timeouts = vars.timeouts()?.or(options.timeouts);
-    // Only the leader uses it, but the others would wait minutes for a leader that refuses it.
-    vars.no_auth().map(drop)
+    Ok(())
 }
 
 fn read_coordinator_options(
     vars: &Vars,
     mut builder: CoordinatorBuilder,
 ) -> Result<CoordinatorBuilder> {
-    if let Some(no_auth) = vars.no_auth()? {
-        builder = builder.no_auth(no_auth);
-    }
     builder.timeouts = vars.timeouts()?.or(builder.timeouts);
     Ok(builder)
 }

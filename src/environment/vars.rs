@@ -126,10 +126,6 @@ impl Vars {
         self.get("COORDINATOR_RUN_ID")
     }
 
-    pub fn no_auth(&self) -> Result<Option<bool>> {
-        self.flag("COORDINATOR_NO_AUTH")
-    }
-
     /// A client also checks the coordinator's, or it would wait minutes for a leader that refuses them.
     pub fn timeouts(&self) -> Result<Timeouts> {
         Ok(Timeouts {
@@ -147,6 +143,7 @@ impl Vars {
     pub fn access_or(&self, earlier: Access) -> Result<Access> {
         Ok(Access {
             token: self.token()?.map(Ok).or(earlier.token),
+            no_auth: self.flag("COORDINATOR_NO_AUTH")?.unwrap_or(earlier.no_auth),
             run_id: self.run_id().map(str::to_owned).or(earlier.run_id),
             tls: self.tls_or(earlier.tls)?,
         })
@@ -174,11 +171,11 @@ impl Vars {
             (None, _) => {}
         }
         let given = TlsSettings {
-            is_asked_for: false,
             cert: self.get(cert).map(Into::into),
             key: self.get(key).map(Into::into),
             ca: self.get(ca).map(Into::into),
             name: self.get(name).map(Into::into),
+            ..TlsSettings::default()
         };
         Ok(given.or(earlier))
     }
@@ -202,10 +199,6 @@ impl Vars {
     /// The name of the variable that gives a token, if one does.
     pub fn token_variable(&self) -> Option<&'static str> {
         self.any_of(&[TOKEN_FILE, TOKEN])
-    }
-
-    pub fn token_file(&self) -> Option<&Path> {
-        self.get(TOKEN_FILE).map(Path::new)
     }
 
     /// This host's name in a job.

@@ -4,21 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::connection::{Connection, Sentinel};
+use super::gate::Gate;
 use super::link::Link;
 use super::registry::Registry;
 use super::throttle::Throttle;
 use crate::budget::{Budget, Payload};
 use crate::error::{Error, Result};
 use crate::protocol::link::{Caller, ConnectionId, Control, Up};
-use crate::protocol::token::Token;
 use crate::protocol::{Heartbeat, Hello, Request, SessionParams};
 use crate::state::Answer;
-use crate::transport::tls::ServerTls;
 
 /// Who may connect, and what they may send.
 pub struct Front {
-    pub token: Option<Token>,
-    pub tls: Option<ServerTls>,
+    pub gate: Gate,
     pub handshake_timeout: Duration,
     pub handshake_bytes: usize,
     pub budget: Arc<Budget>,

@@ -106,27 +106,22 @@ fn shake_hands(
     let connection = &incoming.connection;
     let stream = &connection.stream;
     let deadline = Deadline::after(front.handshake_timeout);
-    let mut lacks_tls = false;
-    if let Some(tls) = &front.tls {
-        match tls.accept(stream, deadline) {
-            Ok(is_tls) => lacks_tls = !is_tls,
-            Err(error) => return refusal_for(front, &error).map_or(Ok(None), Err),
-        }
+    if let Some(tls) = &front.gate.tls
+        && let Err(error) = tls.accept(stream, deadline)
+    {
+        return refusal_for(front, &error).map_or(Ok(None), Err);
     }
     let mut source = stream.reader_until(deadline);
     let Some(hello_bytes) = next_frame(front, frames, &mut source)? else {
         return Ok(None);
     };
-    if lacks_tls {
-        return Err(error!(
-            Unauthenticated,
-            "the coordinator uses TLS, and this client does not (--tls, COORDINATOR_TLS=1)"
-        ));
+    if stream.binding().is_none() {
+        front.gate.check_plain(connection.peer.ip())?;
     }
     let hello: Hello = decode(&hello_bytes)?;
 
     let mut own_proof = None;
-    if let Some(token) = &front.token {
+    if let Some(token) = &front.gate.token {
         let token = token.bound_to(stream.binding());
         let nonce = random();
         connection.post(&small_frame(&Handshake::Challenge { nonce }));
@@ -146,7 +141,8 @@ fn shake_hands(
             };
             return Err(error!(
                 Unauthenticated,
-                "the token is not the coordinator's{other_cause}"
+                "the token is not the coordinator's{other_cause}; copy ~/.coordinator-token from the coordinator's \
+                 host, or give both ends one token (--token-file, COORDINATOR_TOKEN_FILE)"
             ));
         }
         own_proof = Some(token.prove(Prover::Coordinator, &nonce, &hello_bytes));
@@ -169,7 +165,7 @@ fn next_frame(
         Err(_) if frames.unread().starts_with(&[HANDSHAKE_RECORD, 3]) => Err(error!(
             InvalidArgument,
             "that was no handshake of this coordinator's: the client uses TLS, and the coordinator does not \
-             (--tls, COORDINATOR_TLS=1)"
+             (--no-tls, COORDINATOR_TLS=0)"
         )),
         Err(error) => refusal_for(front, &error).map_or(Ok(None), Err),
     }

@@ -1,4 +1,4 @@
-//! Opening a port, and the rule that only loopback may go without a token.
+//! Opening a port. In each function, `network` fails if the port must stay on loopback.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -12,16 +12,15 @@ use crate::transport::address::Address;
 /// The kernel cuts this to `net.core.somaxconn`. With std's 128, a burst of joins waits for retransmits.
 const BACKLOG: i32 = 65_535;
 
-fn check_access(address: SocketAddr, loopback_only: bool) -> Result<()> {
-    if !loopback_only || address.ip().to_canonical().is_loopback() {
-        return Ok(());
+fn check_access(address: SocketAddr, network: &Result<()>) -> Result<()> {
+    match network {
+        Err(obstacle) if !address.ip().to_canonical().is_loopback() => Err(error!(
+            InvalidArgument,
+            "refusing to listen on {address}: {}",
+            obstacle.message()
+        )),
+        _ => Ok(()),
     }
-    Err(error!(
-        InvalidArgument,
-        "refusing to listen on {address} without a token, since anyone who can reach it could join or end the job. \
-         Make one with `coordinator token > FILE`, and give it to the coordinator and every task (--token-file FILE, \
-         or COORDINATOR_TOKEN_FILE=FILE). On a network that you trust, use --no-auth or COORDINATOR_NO_AUTH=1"
-    ))
 }
 
 fn open(address: SocketAddr) -> io::Result<TcpListener> {
@@ -40,7 +39,7 @@ fn open(address: SocketAddr) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-pub fn bind(address: &Address, loopback_only: bool) -> Result<TcpListener> {
+pub fn bind(address: &Address, network: &Result<()>) -> Result<TcpListener> {
     if !address.others.is_empty() {
         return Err(error!(
             InvalidArgument,
@@ -59,19 +58,19 @@ pub fn bind(address: &Address, loopback_only: bool) -> Result<TcpListener> {
             candidates[0].ip()
         );
         // Debian maps a host's own name to 127.0.1.1, while the other hosts know it by its real address.
-        if !loopback_only && is_own_name(&address.host) {
+        if network.is_ok() && is_own_name(&address.host) {
             crate::logging::warn!(
                 "{meaning}, which no other host can reach; listening on every interface"
             );
-            return bind(&Address::every_interface(address.port), loopback_only);
+            return bind(&Address::every_interface(address.port), network);
         }
         crate::logging::warn!(
-            "{meaning}, which is loopback, so no other host can connect; for that, give a token and bind [::]:{}",
+            "{meaning}, which is loopback, so no other host can connect; for that, bind [::]:{}",
             address.port
         );
     }
     for candidate in candidates {
-        check_access(candidate, loopback_only)?;
+        check_access(candidate, network)?;
         match open(candidate) {
             Ok(listener) => return Ok(listener),
             Err(error) => cause = error,
@@ -90,8 +89,8 @@ fn is_own_name(host: &str) -> bool {
     short(host) == short(&host_name())
 }
 
-pub fn adopt(listener: TcpListener, loopback_only: bool) -> Result<TcpListener> {
-    check_access(listener.local_addr()?, loopback_only)?;
+pub fn adopt(listener: TcpListener, network: &Result<()>) -> Result<TcpListener> {
+    check_access(listener.local_addr()?, network)?;
     SockRef::from(&listener).listen(BACKLOG)?;
     Ok(listener)
 }

@@ -7,6 +7,7 @@ pub mod calls;
 pub mod capacity;
 pub mod connection;
 mod control;
+pub mod gate;
 pub mod handshake;
 mod intake;
 pub mod link;

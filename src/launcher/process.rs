@@ -17,6 +17,7 @@ use super::guard::reaper::{Reaper, group_is_empty, signal_group};
 use super::guard::{Message, tied_child};
 use super::logs::{LogDir, LogFile};
 use super::tail::Tail;
+use super::token_file::TokenFile;
 use crate::sys::descendants::adopt_orphans;
 use crate::{Result, TaskId};
 
@@ -31,6 +32,7 @@ pub struct Spawner {
     own_command: Vec<OsString>,
     program: Vec<OsString>,
     variables: Variables,
+    token_file: Option<TokenFile>,
     log_dir: Option<LogDir>,
     pub reaper: Reaper,
     /// The ends of a pipe whose closing tells the output threads that the job is over.
@@ -44,18 +46,22 @@ impl Spawner {
         own_command: &[OsString],
         program: &[OsString],
         variables: Variables,
+        token_file: Option<TokenFile>,
         log_dir: Option<&Path>,
         leftovers: &[&Path],
     ) -> Result<Spawner> {
         // An orphan stays in its group until it is reaped, which a container's init may never do.
         adopt_orphans()?;
         let (reader, writer) = io::pipe()?;
+        let mut leftovers = leftovers.to_vec();
+        leftovers.extend(token_file.iter().filter_map(|it| it.path.as_deref()));
         Ok(Spawner {
             own_command: own_command.to_vec(),
             program: program.to_vec(),
             variables,
             log_dir: log_dir.map(LogDir::create).transpose()?,
-            reaper: Reaper::start(own_command, leftovers)?,
+            reaper: Reaper::start(own_command, &leftovers)?,
+            token_file,
             job_reader: Arc::new(reader),
             job_writer: Some(writer),
         })
@@ -95,6 +101,7 @@ impl Spawner {
         let child = tied_child(&self.own_command, program)?
             .process_group(0)
             .envs(self.variables.clone())
+            .envs(self.token_file.iter().flat_map(TokenFile::variables))
             .envs(own_variables)
             .stdin(Stdio::null())
             .stdout(stdout)

@@ -2,7 +2,6 @@
 
 use super::process::Variables;
 use super::setup::Setup;
-use crate::protocol::token::generate_token;
 use crate::{Relay, Result};
 
 pub struct HostRelay {
@@ -20,13 +19,9 @@ impl HostRelay {
         let upstream = (setup.enlister.builder)()?;
         let mut builder = Relay::builder(upstream).host_name(&setup.enlister.offer.name);
         let mut variables = Variables::new();
-        // The relay has no certificate for the coordinator's name, so a token of their own takes its place.
-        if setup.has_certificates {
-            let token = generate_token();
-            builder = builder.token(&token);
-            variables.push(("COORDINATOR_TOKEN", token));
+        if let Some(token) = &setup.relay_token {
+            builder = builder.token(token);
             let replaced = [
-                "COORDINATOR_TOKEN_FILE",
                 "COORDINATOR_TLS_CA",
                 "COORDINATOR_TLS_NAME",
                 "COORDINATOR_TLS_CERT",

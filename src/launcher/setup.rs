@@ -36,7 +36,8 @@ pub struct Setup {
     pub torch: bool,
     /// What a script that was written for torchrun is told.
     pub torch_run_id: String,
-    pub has_certificates: bool,
+    /// What the tasks prove to this host's relay, if that is not the job's token.
+    pub relay_token: Option<String>,
     /// It counts only until this host has the coordinator's.
     pub preempt_status: Option<u8>,
 }

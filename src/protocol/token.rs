@@ -7,6 +7,7 @@ use sha2::Sha256;
 
 use crate::error::{Result, error};
 use crate::text::{hex, tidy};
+use crate::transport::fork::random;
 use crate::transport::tls::Binding;
 
 pub type Proof = [u8; 32];
@@ -87,12 +88,15 @@ impl Token {
         hex(&self.prove(Prover::Viewer, &[], &[]))
     }
 
-    /// Whether a password is the viewer key or the token itself, compared in constant time.
+    /// Compares in constant time. The token itself is no password, since HTTP would send it in the clear.
     pub fn admits_viewer(&self, password: &str) -> bool {
-        let sign = |text: &str| self.prove(Prover::Viewer, &[], text.as_bytes());
-        [sign(&self.viewer_key()), sign(&self.secret)]
-            .iter()
-            .any(|known| self.verify(Prover::Viewer, &[], password.as_bytes(), known))
+        let known = self.prove(Prover::Viewer, &[], self.viewer_key().as_bytes());
+        self.verify(Prover::Viewer, &[], password.as_bytes(), &known)
+    }
+
+    /// For a file that hands the token on.
+    pub fn secret(&self) -> &str {
+        &self.secret
     }
 }
 
@@ -110,7 +114,6 @@ pub fn viewer_key(token: impl AsRef<str>) -> Result<String> {
 }
 
 /// A fresh token: 256 random bits in hexadecimal.
-#[cfg(feature = "cli")]
 pub fn generate_token() -> String {
-    hex(&rand::random::<[u8; 32]>())
+    hex(&random::<[u8; 32]>())
 }

@@ -10,9 +10,11 @@ use crate::budget::Budget;
 use crate::error::Result;
 use crate::front::backend::Front;
 use crate::front::capacity::Capacity;
+use crate::front::gate::Gate;
 use crate::front::listen;
 use crate::limits::{HANDSHAKE_TIMEOUT, Limits};
 use crate::protocol::token::Token;
+use crate::settings::Access;
 use crate::sys::host_name;
 use crate::sys::memory::MemoryGuard;
 use crate::text::tidy;
@@ -21,24 +23,23 @@ use crate::transport::tls::TlsSettings;
 
 /// The settings of a [`Relay`]. They are checked by [`bind`](Self::bind).
 ///
-/// By default its clients need the token that it uses upstream. If it uses TLS upstream, so must they,
-/// and it shows them the certificate that it has there.
+/// By default its clients need the token and the TLS that it uses upstream, and it shows them the certificate
+/// that it has there. It shows that to an upstream which demands one only if it has a [`token`](Self::token) of
+/// its own or [`tls_client_ca`](Self::tls_client_ca), since it would otherwise let in clients that have none.
 #[must_use]
 pub struct RelayBuilder {
     upstream: ConnectOptions,
     token: Option<Result<Token>>,
     client_ca: Option<PathBuf>,
-    no_auth: bool,
     host_name: String,
 }
 
 impl RelayBuilder {
     pub(super) fn new(upstream: StoreBuilder) -> RelayBuilder {
         RelayBuilder {
-            token: upstream.options.access.token.clone(),
+            token: None,
             upstream: upstream.options,
             client_ca: None,
-            no_auth: false,
             host_name: host_name(),
         }
     }
@@ -59,9 +60,10 @@ impl RelayBuilder {
         }
     }
 
-    /// Allows listening beyond loopback without a token.
-    pub fn no_auth(self, no_auth: bool) -> Self {
-        Self { no_auth, ..self }
+    /// Without a token, proves none upstream and admits anyone, for a coordinator that has the same setting.
+    pub fn no_auth(mut self, no_auth: bool) -> Self {
+        self.upstream.access.no_auth = no_auth;
+        self
     }
 
     /// The name by which a root cause calls this host, if it is lost.
@@ -73,17 +75,25 @@ impl RelayBuilder {
     }
 
     /// Starts to serve at `host:port`. It does not wait for its upstream, which may start later.
-    pub fn bind(self, address: impl ToString) -> Result<Relay> {
+    pub fn bind(mut self, address: impl ToString) -> Result<Relay> {
         let address = Address::parse(&address.to_string())?;
-        let token = self.token.transpose()?;
-        let tls = TlsSettings {
-            is_asked_for: self.upstream.access.tls.is_on(),
-            ca: self.client_ca,
-            name: None,
-            ..self.upstream.access.tls.clone()
+        let vouches_for_clients = self.token.is_some() || self.client_ca.is_some();
+        let upstream = &mut self.upstream.access;
+        upstream.tls.is_asked_for = upstream.tls.is_on();
+        let downstream = Access {
+            token: self.token.or(upstream.token.clone()),
+            tls: TlsSettings {
+                ca: self.client_ca,
+                name: None,
+                ..upstream.tls.clone()
+            },
+            ..upstream.clone()
         };
+        if !vouches_for_clients {
+            (upstream.tls.cert, upstream.tls.key) = (None, None);
+        }
         let target = self.upstream.into_target(None, None)?;
-        let tls = tls.server(token.as_ref().map(Token::length))?;
+        let gate = Gate::new(&downstream)?;
 
         // Only calls that are on their way count against the store's limit here.
         let mut limits = Limits::default();
@@ -95,13 +105,13 @@ impl RelayBuilder {
         if let Some(guard) = guard {
             budget.set_guard(Box::new(guard));
         }
-        let mut capacity = Capacity::of_this_process(&limits, 0, tls.is_some())?;
+        let listener = listen::bind(&address, &gate.check_for_network())?;
+        let encrypts = gate.may_encrypt(listener.local_addr()?);
+        let mut capacity = Capacity::of_this_process(&limits, 0, encrypts)?;
         capacity.expect_any_number();
 
-        let listener = listen::bind(&address, token.is_none() && !self.no_auth)?;
         let front = Front {
-            token,
-            tls,
+            gate,
             handshake_timeout: HANDSHAKE_TIMEOUT,
             handshake_bytes: limits.handshake_bytes as usize,
             budget,

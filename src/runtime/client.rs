@@ -69,6 +69,13 @@ impl ClientBuilder {
         }
     }
 
+    /// See [`AgentBuilder::no_auth`].
+    pub fn no_auth(self, no_auth: bool) -> Self {
+        Self {
+            agent: self.agent.no_auth(no_auth),
+        }
+    }
+
     /// See [`AgentBuilder::tls`].
     pub fn tls(self, tls: bool) -> Self {
         Self {

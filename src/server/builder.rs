@@ -13,12 +13,13 @@ use crate::cluster::layout::Layout;
 use crate::cluster::task::DEFAULT_JOB;
 use crate::error::{Code, Result, error};
 use crate::front::capacity::Capacity;
+use crate::front::gate::Gate;
 use crate::front::listen;
 use crate::limits::{self, Limits};
 use crate::protocol::hosts::Policy;
 use crate::protocol::token::Token;
 use crate::settings::{Access, Timeouts};
-use crate::state::{Config, State};
+use crate::state::{Config, Protection, State};
 use crate::sys::memory::{self, MemoryGuard};
 use crate::text::tidy;
 use crate::transport::address::Address;
@@ -37,7 +38,6 @@ pub struct CoordinatorBuilder {
     limits: Limits,
     presets: Vec<(String, Vec<u8>)>,
     http: Option<String>,
-    no_auth: bool,
     state_dir: Option<PathBuf>,
     standby: bool,
     fsync: bool,
@@ -59,7 +59,6 @@ impl Default for CoordinatorBuilder {
             limits: Limits::default(),
             presets: Vec::new(),
             http: None,
-            no_auth: false,
             state_dir: None,
             standby: false,
             fsync: true,
@@ -147,13 +146,15 @@ impl CoordinatorBuilder {
         self
     }
 
-    /// Admits only clients that prove this secret. Surrounding white space is ignored.
+    /// Admits only clients that prove this secret, in place of the one in `~/.coordinator-token`.
+    /// Surrounding white space is ignored.
     pub fn token(mut self, token: impl AsRef<str>) -> Self {
         self.access.token = Some(Token::new(token.as_ref()));
         self
     }
 
-    /// Encrypts every connection, and refuses clients that do not. It needs the feature `tls`.
+    /// Whether every connection is encrypted, or none. By default those beyond loopback are, which needs the
+    /// feature `tls`.
     ///
     /// Without a certificate it needs a token of at least 32 characters. `false` also forgets the files.
     pub fn tls(mut self, tls: bool) -> Self {
@@ -180,9 +181,11 @@ impl CoordinatorBuilder {
         self
     }
 
-    /// Allows listening beyond loopback without a token.
-    pub fn no_auth(self, no_auth: bool) -> Self {
-        Self { no_auth, ..self }
+    /// Without a [`token`](Self::token), admits anyone, and not only those who have this user's default token.
+    /// Its clients need the same setting.
+    pub fn no_auth(mut self, no_auth: bool) -> Self {
+        self.access.no_auth = no_auth;
+        self
     }
 
     /// Replaces the default limits.
@@ -236,19 +239,15 @@ impl CoordinatorBuilder {
     pub fn bind(self, address: impl ToString) -> Result<Coordinator> {
         let address = Address::parse(&address.to_string())?;
         let is_saved = self.state_dir.is_some();
-        self.start(|loopback_only| bind(&address, loopback_only, is_saved))
+        self.start(|network| bind(&address, network, is_saved))
     }
 
     /// Starts to serve on a socket that is already bound.
     pub fn listen(self, listener: TcpListener) -> Result<Coordinator> {
-        self.start(|loopback_only| listen::adopt(listener, loopback_only))
+        self.start(|network| listen::adopt(listener, network))
     }
 
-    pub(crate) fn may_leave_loopback(&self) -> bool {
-        self.access.token.is_some() || self.no_auth
-    }
-
-    fn start(self, open: impl FnOnce(bool) -> Result<TcpListener>) -> Result<Coordinator> {
+    fn start(self, open: impl FnOnce(&Result<()>) -> Result<TcpListener>) -> Result<Coordinator> {
         let mut config = self.config()?;
         let handshake_timeout = checked(
             "handshake",
@@ -262,28 +261,28 @@ impl CoordinatorBuilder {
             config.limits.store_bytes = config.limits.store_bytes.min(guard.fitting_store());
         }
         memory::warn_of_arenas();
-        let loopback_only = !self.may_leave_loopback();
-        let token = self.access.token.transpose()?;
-        let tls = self.access.tls.server(token.as_ref().map(Token::length))?;
+        let gate = Gate::new(&self.access)?;
+        config.protection = gate.protection();
         let tasks = if self.relayed {
             0
         } else {
             config.layout.size() as usize
         };
-        let mut capacity = Capacity::of_this_process(&config.limits, tasks, tls.is_some())?;
-        if config.hosts.as_ref().is_some_and(|it| !it.is_standalone) || self.relayed {
-            capacity.expect_any_number();
-        }
         let state_dir = self.state_dir.map(|path| StateDir {
             path,
             is_standby: self.standby,
         });
         let directory = state_dir.as_ref().map(StateDir::lock).transpose()?;
-        let listener = open(loopback_only)?;
+        let listener = open(&gate.check_for_network())?;
+        let encrypts = gate.may_encrypt(listener.local_addr()?);
+        let mut capacity = Capacity::of_this_process(&config.limits, tasks, encrypts)?;
+        if config.hosts.as_ref().is_some_and(|it| !it.is_standalone) || self.relayed {
+            capacity.expect_any_number();
+        }
         let http = match self.http {
             Some(address) => Some(bind(
                 &Address::parse(&address)?,
-                loopback_only,
+                &gate.check_pages_for_network(),
                 directory.is_some(),
             )?),
             None => None,
@@ -308,7 +307,7 @@ impl CoordinatorBuilder {
         if let Some(guard) = guard {
             state.budget().set_guard(Box::new(guard));
         }
-        let shared = Shared::new(state, config, token, tls, capacity, handshake_timeout);
+        let shared = Shared::new(state, config, gate, capacity, handshake_timeout);
         Coordinator::start(shared, listener, http, committer)
     }
 
@@ -391,6 +390,7 @@ impl CoordinatorBuilder {
             limits,
             devices_timeout: self.devices_timeout,
             single_generation: self.single_generation,
+            protection: Protection::default(),
         })
     }
 }
@@ -408,10 +408,14 @@ fn checked(name: &str, given: Option<Duration>, default: Duration) -> Result<Dur
 }
 
 /// A predecessor that was killed may let go of the state directory a moment before it does of its port.
-fn bind(address: &Address, loopback_only: bool, may_have_predecessor: bool) -> Result<TcpListener> {
+fn bind(
+    address: &Address,
+    network: &Result<()>,
+    may_have_predecessor: bool,
+) -> Result<TcpListener> {
     let began = Instant::now();
     loop {
-        match listen::bind(address, loopback_only) {
+        match listen::bind(address, network) {
             Err(busy)
                 if busy.code() == Code::Unavailable
                     && may_have_predecessor

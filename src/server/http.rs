@@ -91,7 +91,13 @@ fn serve(shared: &Shared, incoming: &Incoming) -> io::Result<()> {
     let stream = &incoming.connection.stream;
     stream.set_write_timeout(TIMEOUT)?;
     let deadline = Deadline::after(TIMEOUT);
-    let lacks_tls = match shared.front.tls.as_ref().and_then(ServerTls::for_pages) {
+    let lacks_tls = match shared
+        .front
+        .gate
+        .tls
+        .as_ref()
+        .and_then(ServerTls::for_pages)
+    {
         Some(tls) => !tls.accept(stream, deadline)?,
         None => false,
     };
@@ -225,7 +231,7 @@ fn respond(shared: &Shared, path: &str) -> Response {
 }
 
 fn is_admitted(shared: &Shared, request: &Request) -> bool {
-    match (&shared.front.token, &request.password) {
+    match (&shared.front.gate.token, &request.password) {
         (None, _) => true,
         (Some(token), Some(password)) => token.admits_viewer(password),
         (Some(_), None) => false,

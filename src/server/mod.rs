@@ -32,15 +32,15 @@ use crate::error::{Error, Result, error};
 use crate::front::accept::{Acceptor, Incoming};
 use crate::front::handshake;
 use crate::limits::linger;
-use crate::protocol::token::Token;
 use crate::protocol::{Handshake, small_frame};
+use crate::settings::Pass;
 use crate::state::{Input, Phase, Response, State};
 use crate::status::{HistoryEntry, OpenWait, Status};
 use crate::transport::deadline::Deadline;
 use crate::transport::fork::Owner;
 use crate::transport::interrupt;
 use crate::transport::net::{SMALL_STACK, deadline_after, spawn};
-use crate::transport::tls::{ClientTls, ServerTls};
+use crate::transport::tls::ServerTls;
 
 /// A running coordinator. It stops when dropped.
 ///
@@ -420,17 +420,16 @@ impl Coordinator {
         );
     }
 
-    /// How this process encrypts its connections to its own coordinator.
-    pub(crate) fn own_tls(&self) -> Option<ClientTls> {
-        self.shared.front.tls.as_ref().map(ServerTls::own_client)
-    }
-
-    /// The token and run id with which this process reaches its own coordinator.
-    pub(crate) fn access(&self) -> (Option<Token>, String) {
-        (
-            self.shared.front.token.clone(),
-            self.shared.config.run_id.clone(),
-        )
+    /// The token, TLS and run id with which this process reaches its own coordinator.
+    pub(crate) fn own_pass(&self) -> Pass {
+        let gate = &self.shared.front.gate;
+        Pass {
+            token: gate.token.clone(),
+            tls: gate.tls.as_ref().map(ServerTls::own_client),
+            tls_scope: gate.tls_scope,
+            network: Ok(()),
+            run_id: self.shared.config.run_id.clone(),
+        }
     }
 }
 

@@ -14,16 +14,15 @@ use crate::error::{Result, error};
 use crate::front::backend::Front;
 use crate::front::capacity::Capacity;
 use crate::front::connection::Connection;
+use crate::front::gate::Gate;
 use crate::front::link::{Directory, LinkId};
 use crate::front::registry::Registry;
 use crate::front::replies::ReplyRoutes;
 use crate::front::throttle::Throttle;
 use crate::protocol::link::{Caller, Control, Down, add_response};
-use crate::protocol::token::Token;
 use crate::protocol::{Heartbeat, HeartbeatResponse, Hello, Request};
 use crate::state::{Answer, ClientId, Config, Event, Input, Output, Response, State, Time};
 use crate::status::Status;
-use crate::transport::tls::ServerTls;
 
 /// What the lock guards.
 pub struct Core {
@@ -101,8 +100,7 @@ impl Shared {
     pub fn new(
         state: State,
         config: Config,
-        token: Option<Token>,
-        tls: Option<ServerTls>,
+        gate: Gate,
         capacity: Capacity,
         handshake_timeout: Duration,
     ) -> Shared {
@@ -112,8 +110,7 @@ impl Shared {
             is_saved: state.is_saving(),
             last_inherited_entry,
             front: Front {
-                token,
-                tls,
+                gate,
                 handshake_timeout,
                 handshake_bytes: config.limits.handshake_bytes as usize,
                 budget: state.budget().clone(),

@@ -110,6 +110,7 @@ fn config(layout: Layout) -> Config {
         limits: Limits::default(),
         devices_timeout: None,
         single_generation: false,
+        protection: Default::default(),
         started_at: std::time::UNIX_EPOCH,
     }
 }

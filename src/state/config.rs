@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use super::protection::Protection;
 use crate::cluster::layout::Layout;
 use crate::error::{Reason, Result, error};
 use crate::limits::{Limits, too_many_calls};
@@ -34,6 +35,7 @@ pub struct Config {
     pub devices_timeout: Option<Duration>,
     /// Refuses to form a second time.
     pub single_generation: bool,
+    pub protection: Protection,
 }
 
 impl Config {
@@ -135,6 +137,7 @@ impl Config {
             limits: Limits::default(),
             devices_timeout: None,
             single_generation: false,
+            protection: Protection::default(),
         }
     }
 }

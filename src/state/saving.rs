@@ -13,6 +13,7 @@ use super::config::Config;
 use super::history::Subject;
 use super::io::Event;
 use super::membership::Phase;
+use super::protection::Protection;
 use super::records::{Kind, Record, Records, Saving, Urgency, Write, Writes};
 use super::sessions::SavedWait;
 use crate::budget::{Budget, Payload};
@@ -27,6 +28,7 @@ use crate::text::{quoted, show_duration};
 const WAITING_PAYLOAD_BYTES: usize = 4 << 10;
 
 /// Which job a saved state is of, and what its clients have been told.
+#[derive(Default)]
 struct Job {
     incarnation: u64,
     run_id: String,
@@ -35,8 +37,10 @@ struct Job {
     has_hosts: bool,
     heartbeat_timeout: Duration,
     calls_in_flight: usize,
+    protection: Protection,
 }
-record!(Job: incarnation, run_id, jobs, recoverable, has_hosts, heartbeat_timeout, calls_in_flight);
+record!(Job: incarnation, run_id, jobs, recoverable, has_hosts, heartbeat_timeout, calls_in_flight;
+    optional: protection);
 
 struct Counts {
     /// By the awake clock, which goes on from here.
@@ -63,6 +67,7 @@ impl Job {
             has_hosts: config.hosts.is_some(),
             heartbeat_timeout: config.heartbeat_timeout,
             calls_in_flight: config.limits.calls_in_flight,
+            protection: config.protection,
         }
     }
 
@@ -98,7 +103,7 @@ impl Job {
                 ));
             }
         }
-        Ok(())
+        ours.protection.check_matches(self.protection)
     }
 }
 

@@ -13,6 +13,7 @@ use crate::error::coord_error;
 #[derive(Default)]
 pub struct coord_options {
     token: Option<String>,
+    no_auth: Option<bool>,
     run_id: Option<String>,
     tls: Option<bool>,
     tls_ca: Option<String>,
@@ -32,6 +33,9 @@ macro_rules! configure {
             };
             if let Some(token) = &options.token {
                 builder = builder.token(token);
+            }
+            if let Some(no_auth) = options.no_auth {
+                builder = builder.no_auth(no_auth);
             }
             if let Some(run_id) = &options.run_id {
                 builder = builder.run_id(run_id);
@@ -67,7 +71,7 @@ pub extern "C" fn coord_options_new() -> Box<coord_options> {
     Box::default()
 }
 
-/// Sets the secret that both ends prove. It is never sent.
+/// Sets the secret that both ends prove, in place of the one in `~/.coordinator-token`. It is never sent.
 #[must_use]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn coord_options_set_token(
@@ -76,6 +80,19 @@ pub unsafe extern "C" fn coord_options_set_token(
 ) -> Option<Box<coord_error>> {
     attempt(|| unsafe {
         required(options, "options")?.token = Some(text(token, "token")?.to_owned());
+        Ok(())
+    })
+}
+
+/// With true and no token, proves none, for a coordinator that has `--no-auth`.
+#[must_use]
+#[unsafe(no_mangle)]
+pub extern "C" fn coord_options_set_no_auth(
+    options: Option<&mut coord_options>,
+    no_auth: bool,
+) -> Option<Box<coord_error>> {
+    attempt(|| {
+        required(options, "options")?.no_auth = Some(no_auth);
         Ok(())
     })
 }
@@ -93,7 +110,8 @@ pub unsafe extern "C" fn coord_options_set_run_id(
     })
 }
 
-/// Encrypts every connection, or with false none. Without an authority it needs a token of 32 characters.
+/// Encrypts every connection, or with false none. By default those beyond loopback are encrypted.
+/// Without an authority it needs a token of 32 characters.
 #[must_use]
 #[unsafe(no_mangle)]
 pub extern "C" fn coord_options_set_tls(

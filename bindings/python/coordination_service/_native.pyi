@@ -45,6 +45,7 @@ class _Access(TypedDict, total=False):
     tls_ca: str | PathLike[str] | None
 
 class _ConnectSettings(_Access, total=False):
+    no_auth: bool | None
     tls_name: str | None
     connect_timeout: _Seconds | None
     request_timeout: _Seconds | None

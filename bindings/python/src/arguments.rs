@@ -214,6 +214,9 @@ macro_rules! apply_connect_options {
         if let Some(token) = $options.take::<String>("token")? {
             $builder = $builder.token(token);
         }
+        if let Some(no_auth) = $options.take("no_auth")? {
+            $builder = $builder.no_auth(no_auth);
+        }
         if let Some(run_id) = $options.take::<String>("run_id")? {
             $builder = $builder.run_id(run_id);
         }

@@ -12,12 +12,13 @@ use crate::protocol::token::{Prover, Token};
 use crate::protocol::{
     FrameReader, Handshake, Hello, SessionParams, VERSION, check_versions, encode, small_frame,
 };
+use crate::settings::Pass;
 use crate::transport::address::Address;
 use crate::transport::deadline::Deadline;
 use crate::transport::fork::random;
 use crate::transport::interrupt::wait_for_io;
 use crate::transport::stream::Stream;
-use crate::transport::tls::ClientTls;
+use crate::transport::tls::{ClientTls, is_loopback};
 
 /// The most that the coordinator's side of a handshake may take.
 const HANDSHAKE_BYTES: usize = 16 << 10;
@@ -30,9 +31,7 @@ pub struct Target {
     pub resolver: Resolver,
     /// A file with another address at which the coordinator may be.
     pub address_file: Option<PathBuf>,
-    pub run_id: String,
-    pub token: Option<Token>,
-    pub tls: Option<ClientTls>,
+    pub pass: Pass,
     /// `None` for a client that is no task.
     pub task: Option<TaskId>,
 }
@@ -47,7 +46,7 @@ impl Target {
     ) -> Hello {
         Hello {
             nonce: random(),
-            run_id: self.run_id.clone(),
+            run_id: self.pass.run_id.clone(),
             client,
             task: self.task.clone(),
             slot,
@@ -122,6 +121,12 @@ pub fn dial(
     patience: &Patience<'_>,
     track: impl FnOnce(&Arc<Stream>),
 ) -> Result<(Connection, SessionParams), DialError> {
+    let pass = &target.pass;
+    if let Err(obstacle) = &pass.network
+        && !is_loopback(peer.ip())
+    {
+        return Err(DialError::Untrusted(obstacle.message().to_owned()));
+    }
     let stream = Arc::new(Stream::unconnected(peer).map_err(DialError::NoSocket)?);
     track(&stream);
     match connect(&stream, peer, patience) {
@@ -135,11 +140,13 @@ pub fn dial(
         stream,
         frames: Box::default(),
     };
-    if let Some(tls) = &target.tls {
+    if let Some(tls) = &pass.tls
+        && pass.tls_scope.covers(peer.ip())
+    {
         start_tls(&mut connection, tls, patience)?;
     }
     let binding = connection.stream.binding();
-    let token = target.token.as_ref().map(|token| token.bound_to(binding));
+    let token = pass.token.as_ref().map(|token| token.bound_to(binding));
     let params = shake_hands(&mut connection, hello, token.as_ref(), patience)?;
     Ok((connection, params))
 }
@@ -164,7 +171,7 @@ fn start_tls(
             Err(DialError::Stalled(DialError::Rejected(busy).to_string()))
         }
         _ => Err(DialError::Untrusted(
-            "this client uses TLS, and the coordinator does not (--tls, COORDINATOR_TLS=1)".into(),
+            "this client uses TLS, and the coordinator does not; give --no-tls or COORDINATOR_TLS=0 to both ends or to neither".into(),
         )),
     }
 }
@@ -192,7 +199,7 @@ fn shake_hands(
     if let Handshake::Challenge { nonce } = answer {
         let Some(token) = token else {
             return Err(unauthenticated(
-                "the coordinator needs a token (COORDINATOR_TOKEN_FILE, --token-file)",
+                "the coordinator needs a token, and this client has --no-auth or COORDINATOR_NO_AUTH=1",
             ));
         };
         challenge = Some(nonce);
@@ -208,7 +215,7 @@ fn shake_hands(
     if let Some(token) = token {
         let (Some(nonce), Some(proof)) = (challenge, proof) else {
             return Err(unauthenticated(
-                "this client has a token, but the coordinator has none",
+                "this client has a token, but the coordinator has none; if that is meant, give the client --no-auth or COORDINATOR_NO_AUTH=1",
             ));
         };
         if !token.verify(Prover::Coordinator, &nonce, &encode(hello), &proof) {

@@ -6,17 +6,16 @@ use std::time::Duration;
 
 use clap::Args;
 
-use crate::Store;
-use crate::cli::exit::Outcome;
-use crate::cli::options::settings::{DEFAULT_ADDRESS, DEFAULT_PORT};
+use crate::cli::exit::{Failure, Outcome};
+use crate::cli::options::settings::{DEFAULT_ADDRESS, DEFAULT_PORT, access_of};
 use crate::cli::options::tls::TlsFlags;
 use crate::environment::Vars;
 use crate::output::address_file::AddressFile;
 use crate::output::console;
-use crate::settings::Access;
 use crate::sys::descriptors;
 use crate::sys::signals::stop_signal;
-use crate::text::{Printable, read_line_file};
+use crate::text::Printable;
+use crate::{Code, Error, Store};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -31,15 +30,15 @@ pub struct Relay {
     /// Write its own HOST:PORT to this file, atomically, once listening, and remove it at the end
     #[arg(long, value_name = "PATH")]
     address_file: Option<PathBuf>,
-    /// The token, which it proves upstream and asks of its clients [default: $COORDINATOR_TOKEN_FILE or $COORDINATOR_TOKEN]
+    /// The token, which it proves upstream and asks of its clients [default: $COORDINATOR_TOKEN_FILE, or ~/.coordinator-token]
     #[arg(long, value_name = "PATH", help_heading = "Access")]
     token_file: Option<PathBuf>,
-    /// Allow listening beyond loopback without a token
+    /// Have no token, and admit anyone. The coordinator and the clients must have this flag too
     #[arg(long, conflicts_with = "token_file", help_heading = "Access")]
     no_auth: bool,
     #[command(flatten)]
     tls: TlsFlags,
-    /// Its clients must have a certificate from an authority in this file; --tls-ca is for the upstream's
+    /// Its clients must have a certificate from an authority in this file, which a coordinator that demands certificates needs; --tls-ca is for the upstream's
     #[arg(long, value_name = "PATH", help_heading = "TLS")]
     tls_client_ca: Option<PathBuf>,
 }
@@ -47,17 +46,27 @@ pub struct Relay {
 impl Relay {
     fn start(&self) -> Outcome<crate::Relay> {
         let vars = Vars::of_this_process();
-        let read_token = |path| read_line_file(path, "token");
-        let token = self.token_file.as_deref().map(read_token).transpose()?;
-        let access = Access::new(token.as_deref(), None, self.tls.given());
+        let access = access_of(self.token_file.as_deref(), self.no_auth, None, &self.tls)?;
         let upstream = Store::builder(&self.address).with_env()?.access(access);
-        let mut builder = crate::Relay::builder(upstream)
-            .no_auth(self.no_auth || vars.no_auth()? == Some(true))
-            .host_name(vars.host_name());
+        let mut builder = crate::Relay::builder(upstream).host_name(vars.host_name());
         if let Some(path) = &self.tls_client_ca {
             builder = builder.tls_client_ca(path);
         }
         Ok(builder.bind(&self.bind)?)
+    }
+
+    fn explained(&self, refusal: Error) -> Failure {
+        let tls = self.tls.or(&Vars::of_this_process());
+        let has_certificate = tls.is_ok_and(|tls| tls.cert.is_some());
+        if refusal.code() != Code::Unauthenticated
+            || !has_certificate
+            || self.tls_client_ca.is_some()
+        {
+            return refusal.into();
+        }
+        Failure::Failed(format!(
+            "{refusal}; a relay shows its certificate upstream only if it demands its own clients' (--tls-client-ca)"
+        ))
     }
 
     pub fn run(self) -> Outcome {
@@ -71,7 +80,7 @@ impl Relay {
         let _address_file = self.address_file.as_deref().map(write).transpose()?;
         while !is_stopped() {
             if let Some(refusal) = relay.refusal() {
-                return Err(refusal.into());
+                return Err(self.explained(refusal));
             }
             thread::sleep(POLL_INTERVAL);
         }

@@ -16,6 +16,7 @@ use crate::cli::options::history::HistorySettings;
 use crate::cli::options::job::JobSettings;
 use crate::cli::options::settings::{DEFAULT_ADDRESS, Settings};
 use crate::output::console::{self, Progress, say};
+use crate::settings::Access;
 use crate::sys::descriptors;
 use crate::sys::signals::stop_signal;
 use crate::{Coordinator, Result, interruptible};
@@ -45,10 +46,10 @@ pub struct Serve {
 }
 
 impl Serve {
-    fn start(&self, token: Option<&str>) -> Outcome<Coordinator> {
+    fn start(&self, access: Access) -> Outcome<Coordinator> {
         if self.job.nodes.is_none() {
             self.job.check_no_launcher()?;
-            return self.settings.start(token);
+            return self.settings.start(access);
         }
         if !self.settings.cluster().is_empty() {
             let fault =
@@ -56,7 +57,7 @@ impl Serve {
             return Err(Failure::Usage(fault.to_owned()));
         }
         let bind = self.settings.bind.as_deref().unwrap_or(DEFAULT_ADDRESS);
-        let start = self.settings.for_hosts(token, self.job.policy()?, "")?;
+        let start = self.settings.for_hosts(access, self.job.policy()?)?;
         Ok(start(bind, self.standby)?)
     }
 
@@ -87,9 +88,9 @@ impl Serve {
         let is_stopped = stop_signal()?;
         console::write_in_background();
         descriptors::raise_limit();
-        let token = self.settings.token()?;
+        let access = self.settings.access()?;
         let mut history = self.history.open()?;
-        let coordinator = match interruptible(is_stopped.clone(), || self.start(token.as_deref())) {
+        let coordinator = match interruptible(is_stopped.clone(), || self.start(access)) {
             Err(_) if is_stopped() => return Ok(()),
             started => Arc::new(started?),
         };

@@ -7,12 +7,13 @@ use clap::Args;
 
 use super::locate::{Choice, Source, Target};
 use crate::cli::exit::{Failure, Outcome};
-use crate::cli::options::settings::duration;
+use crate::cli::options::settings::{access_of, duration};
 use crate::cli::options::tls::TlsFlags;
 use crate::environment::Vars;
 use crate::output::console::say;
+use crate::protocol::token::Token;
 use crate::settings::Access;
-use crate::text::read_line_file;
+use crate::transport::tls::TlsScope;
 use crate::{Code, Store, StoreBuilder, interruptible};
 
 /// Shorter than a task's, since a person is usually waiting.
@@ -21,15 +22,18 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 #[derive(Args)]
 #[command(next_help_heading = "Connection")]
 pub struct Client {
-    /// The coordinator [default: $COORDINATOR_ADDRESS, or 127.0.0.1:7470, or else your `run` on this host]
+    /// The coordinator [default: $COORDINATOR_ADDRESS, or your `run` on this host, or else 127.0.0.1:7470]
     #[arg(long, value_name = "ADDR")]
     address: Option<String>,
     /// A file that holds the address, as `serve --address-file` writes it
     #[arg(long, value_name = "PATH", conflicts_with = "address")]
     address_file: Option<PathBuf>,
-    /// A file that holds the token [default: that of your `run` at the address, or else $COORDINATOR_TOKEN_FILE or $COORDINATOR_TOKEN]
+    /// A file that holds the token [default: that of your `run` at the address, or $COORDINATOR_TOKEN_FILE, or else ~/.coordinator-token]
     #[arg(long, value_name = "PATH")]
     token_file: Option<PathBuf>,
+    /// Prove no token, to a coordinator that has this flag too
+    #[arg(long, conflicts_with = "token_file")]
+    no_auth: bool,
     /// Refuse a coordinator of another run [default: $COORDINATOR_RUN_ID]
     #[arg(long, value_name = "ID")]
     run_id: Option<String>,
@@ -60,11 +64,11 @@ impl Client {
         let timeout = self.connect_timeout.or(vars.timeouts()?.connect);
         let timeout = timeout.unwrap_or(CONNECT_TIMEOUT);
         let source = self.source(&vars, timeout)?;
-        let read_token = |path| read_line_file(path, "token");
-        let token = self.token_file.as_deref().map(read_token).transpose()?;
+        let token_file = self.token_file.as_deref();
+        let given = access_of(token_file, self.no_auth, self.run_id.as_deref(), &self.tls)?;
         let mut target = source.target()?;
         loop {
-            let builder = self.builder(&vars, &target, token.as_deref())?;
+            let builder = self.builder(&vars, &target, given.clone())?;
             let (watched, tried) = (source.clone(), target.clone());
             let outcome = interruptible(
                 move || watched.moved_from(&tried).is_some(),
@@ -108,17 +112,20 @@ impl Client {
 
     /// The token is that of the flag, or else that of the user's run at the address, or else that of the
     /// variables. The run comes before them since they may be meant for another job.
-    fn builder(&self, vars: &Vars, target: &Target, token: Option<&str>) -> Outcome<StoreBuilder> {
+    fn builder(&self, vars: &Vars, target: &Target, given: Access) -> Outcome<StoreBuilder> {
         let mut builder = Store::builder(&target.address).with_env()?;
         if let Some(path) = &self.address_file {
             builder = builder.address_file(path);
         }
-        let tls = match self.tls.or(vars)?.is_on() {
-            true => self.tls.given(),
-            false => target.tls.clone(),
+        let mut of_run = Access {
+            token: target.token.as_deref().map(Token::new),
+            no_auth: target.no_auth,
+            ..Access::default()
         };
-        let token = token.or(target.token.as_deref());
-        Ok(builder.access(Access::new(token, self.run_id.as_deref(), tls)))
+        if self.tls.or(vars)?.scope() == TlsScope::BeyondLoopback {
+            of_run.tls = target.tls.clone();
+        }
+        Ok(builder.access(given.or(of_run)))
     }
 
     /// Words to follow a refusal, if a token was tried.

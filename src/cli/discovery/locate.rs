@@ -1,17 +1,13 @@
 //! Where a client command looks for its coordinator. The answer can change while it waits.
 
 use std::fs;
-use std::io::ErrorKind;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use socket2::{Domain, Socket, Type};
-
 use super::runs::{self, Entry};
 use crate::cli::exit::{Failure, Outcome};
-use crate::cli::options::settings::{DEFAULT_ADDRESS, DEFAULT_PORT};
+use crate::cli::options::settings::DEFAULT_ADDRESS;
 use crate::text::read_line_file;
 use crate::transport::tls::TlsSettings;
 
@@ -31,7 +27,8 @@ pub struct Target {
     pub address: String,
     /// If one of this user's runs is at that address, its token.
     pub token: Option<String>,
-    /// That run's TLS.
+    /// Whether that run has no token, and its TLS.
+    pub no_auth: bool,
     pub tls: TlsSettings,
     pub choice: Choice,
 }
@@ -39,7 +36,7 @@ pub struct Target {
 /// How a target was chosen.
 #[derive(Clone, PartialEq)]
 pub enum Choice {
-    /// The user gave it, or something listens at the default address.
+    /// The user gave it.
     Plain,
     /// It is the user's only run, which these words name.
     OnlyRun(String),
@@ -73,11 +70,14 @@ impl Source {
             Source::Nothing => choose(&runs)?,
         };
         let run = runs.into_iter().find(|run| run.is_at(&address));
-        let (token, tls) = run.map(|run| (run.token(), run.tls)).unwrap_or_default();
+        let (token, no_auth, tls) = run
+            .map(|run| (run.token(), run.no_auth, run.tls))
+            .unwrap_or_default();
         Ok(Target {
             address,
             choice,
             tls,
+            no_auth,
             token,
         })
     }
@@ -87,17 +87,15 @@ impl Source {
         let has_moved = |target: &Target| {
             target.address != tried.address
                 || target.token != tried.token
+                || target.no_auth != tried.no_auth
                 || target.tls != tried.tls
         };
         self.target().ok().filter(has_moved)
     }
 }
 
-/// The default address if something listens there, and otherwise the only run.
+/// The user's only run, or with none the default address, where another user's coordinator may be.
 fn choose(runs: &[Entry]) -> Outcome<(String, Choice)> {
-    if default_port_is_taken() {
-        return Ok((DEFAULT_ADDRESS.to_owned(), Choice::Plain));
-    }
     if runs.is_empty() {
         return Ok((DEFAULT_ADDRESS.to_owned(), Choice::NothingFound));
     }
@@ -116,14 +114,4 @@ fn choose(runs: &[Entry]) -> Outcome<(String, Choice)> {
         runs.len(),
         choices.join(" or ")
     )))
-}
-
-/// A socket that reuses addresses and does not listen is refused only by a listener. So this
-/// neither calls whatever is there, nor keeps a coordinator from starting.
-fn default_port_is_taken() -> bool {
-    let bound = Socket::new(Domain::IPV4, Type::STREAM, None).and_then(|socket| {
-        socket.set_reuse_address(true)?;
-        socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).into())
-    });
-    bound.is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
 }

@@ -3,20 +3,18 @@
 //! Each has a file in a private directory, and holds a lock on it. The kernel releases that lock
 //! however the process ends, so a file that is not locked is stale.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, ErrorKind, Write};
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::{env, process};
+use std::process;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use crate::cli::options::settings::DEFAULT_PORT;
 use crate::protocol::token::generate_token;
-use crate::sys::host_name;
-use crate::text::{clip, hex, read_line_file, tidy};
+use crate::sys::{host_name, private};
+use crate::text::{clip, read_line_file, tidy};
 use crate::transport::tls::TlsSettings;
 
 const EXTENSION: &str = "json";
@@ -31,8 +29,8 @@ pub struct Entry {
     /// The start of the tasks' command line.
     pub program: String,
     token_file: Option<PathBuf>,
-    /// Shows whether that file has been rewritten since. A `run` of 0.2.0 gives none.
-    token_fingerprint: Option<String>,
+    #[serde(default)]
+    pub no_auth: bool,
     #[serde(default)]
     pub tls: TlsSettings,
 }
@@ -43,11 +41,11 @@ impl Entry {
         bound_to: SocketAddr,
         program: String,
         token_file: Option<&Path>,
+        no_auth: bool,
         tls: TlsSettings,
     ) -> Entry {
-        let token = token_file.and_then(read_token);
         Entry {
-            token_fingerprint: token.as_deref().map(fingerprint),
+            no_auth,
             host: host_name(),
             bound_to,
             pid: process::id(),
@@ -57,12 +55,10 @@ impl Entry {
         }
     }
 
-    /// The run's token, if its file still holds that.
     pub fn token(&self) -> Option<String> {
-        let token = read_token(self.token_file.as_deref()?)?;
-        let is_another = |own: &String| *own != fingerprint(&token);
-        let is_rewritten = self.token_fingerprint.as_ref().is_some_and(is_another);
-        (!is_rewritten).then_some(token)
+        // A run of 0.2.0 may name a pipe, and reading that again would wait for ever.
+        let path = self.token_file.as_deref().filter(|path| path.is_file())?;
+        read_line_file(path, "token").ok()
     }
 
     /// Where a client on this host reaches it.
@@ -93,19 +89,6 @@ impl Entry {
     }
 }
 
-fn read_token(path: &Path) -> Option<String> {
-    // Reading a pipe again would wait for ever.
-    if !path.is_file() {
-        return None;
-    }
-    read_line_file(path, "token").ok()
-}
-
-/// Enough to tell two tokens apart, and of no use as a proof.
-fn fingerprint(token: &str) -> String {
-    hex(&Sha256::digest(format!("fingerprint of {token}"))[..8])
-}
-
 /// Where this host reaches a listener of its own.
 pub fn local_address(mut bound_to: SocketAddr) -> SocketAddr {
     if bound_to.ip().is_unspecified() {
@@ -123,11 +106,7 @@ pub struct Listing {
 
 impl Listing {
     pub fn add(entry: &Entry) -> io::Result<Listing> {
-        let directory = directory();
-        match DirBuilder::new().mode(0o700).create(&directory) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-            _ => check_private(&directory)?,
-        }
+        let directory = private::make_directory()?;
         let json = serde_json::to_vec(entry)?;
         // It gets its name only when it is whole and locked.
         let draft = directory.join(&generate_token()[..12]);
@@ -150,40 +129,11 @@ impl Drop for Listing {
     }
 }
 
-pub fn temp_dir() -> PathBuf {
-    or_tmp(env::temp_dir())
-}
-
-/// An empty `TMPDIR` counts as none, and not as the working directory.
-fn or_tmp(named: PathBuf) -> PathBuf {
-    if named.as_os_str().is_empty() {
-        return "/tmp".into();
-    }
-    named
-}
-
-fn directory() -> PathBuf {
-    let user = rustix::process::geteuid().as_raw();
-    temp_dir().join(format!("coordinator-{user}"))
-}
-
-/// Anyone can make a directory of this name first, and would then choose where our clients go.
-fn check_private(directory: &Path) -> io::Result<()> {
-    let found = fs::symlink_metadata(directory)?;
-    let is_ours = found.uid() == rustix::process::geteuid().as_raw();
-    if found.is_dir() && is_ours && found.mode() & 0o077 == 0 {
-        return Ok(());
-    }
-    Err(io::Error::other(format!(
-        "{} is not a directory that only this user can use",
-        directory.display()
-    )))
-}
-
 /// The runs that are alive, by pid. It removes the entries of those that were killed.
 pub fn running() -> Vec<Entry> {
-    let directory = directory();
-    let Ok(files) = check_private(&directory).and_then(|()| fs::read_dir(&directory)) else {
+    let directory = private::directory();
+    let Ok(files) = private::check_directory(&directory).and_then(|()| fs::read_dir(&directory))
+    else {
         return Vec::new();
     };
     let paths = files.flatten().map(|file| file.path());
@@ -208,16 +158,5 @@ fn read_if_alive(path: &Path) -> Option<Entry> {
             let _ = fs::remove_file(path);
             None
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_empty_tmpdir_is_not_the_working_directory() {
-        assert_eq!(or_tmp("".into()), Path::new("/tmp"));
-        assert_eq!(or_tmp("scratch".into()), Path::new("scratch"));
     }
 }

@@ -1,6 +1,6 @@
 //! The options that `serve` and `run` share, and starting a coordinator from them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
@@ -9,9 +9,9 @@ use super::gpus;
 use super::tls::TlsFlags;
 use crate::cli::exit::{Failure, Outcome};
 use crate::cluster::layout::parse_jobs;
-use crate::environment::Vars;
 use crate::hosts::Policy;
 use crate::output::address_file::AddressFile;
+use crate::protocol::token::Token;
 use crate::settings::{Access, Timeouts};
 use crate::text::{counted, parse_duration, parse_job_sizes, parse_size, read_line_file, tidy};
 use crate::{Coordinator, CoordinatorBuilder, Error, Limits, TaskId};
@@ -75,7 +75,7 @@ pub struct Settings {
     /// Let this job lose tasks and take replacements; may be repeated
     #[arg(long, value_name = "JOB")]
     recoverable: Vec<String>,
-    /// Where to listen; port 0 picks a free one [default: 127.0.0.1:7470; a free port for `run` on one host; `[::]:7470` for `run --nodes` with a token]
+    /// Where to listen; port 0 picks a free one [default: 127.0.0.1:7470; a free port for `run` on one host; `[::]:7470` for `run --nodes`]
     #[arg(long, value_name = "ADDR")]
     pub bind: Option<String>,
     /// Write HOST:PORT to this file, atomically, once listening, and remove it at the end
@@ -107,10 +107,10 @@ pub struct Settings {
     /// Admit only tasks with this run id
     #[arg(long, value_name = "ID", help_heading = "Access")]
     pub run_id: Option<String>,
-    /// Admit only clients that prove the token in this file
+    /// Admit only clients that prove the token in this file [default: $COORDINATOR_TOKEN_FILE, or ~/.coordinator-token]
     #[arg(long, value_name = "PATH", help_heading = "Access")]
     pub token_file: Option<PathBuf>,
-    /// Allow listening beyond loopback without a token
+    /// Have no token, and admit anyone. Clients must have this flag too
     #[arg(long, conflicts_with = "token_file", help_heading = "Access")]
     pub no_auth: bool,
     #[command(flatten)]
@@ -176,28 +176,21 @@ impl Settings {
         Ok(parse_jobs(&self.cluster())?)
     }
 
-    /// Whether a coordinator has a token, or may do without one.
-    pub fn may_leave_loopback(&self, vars: &Vars) -> Outcome<bool> {
-        let has_token = self.token_file.is_some() || vars.token_variable().is_some();
-        Ok(has_token || self.no_auth || vars.no_auth()? == Some(true))
-    }
-
-    pub fn token(&self) -> Outcome<Option<String>> {
-        match &self.token_file {
-            Some(path) => Ok(Some(read_line_file(path, "token")?)),
-            None => Ok(None),
-        }
+    /// What the flags say. The token's file is read once, since it may be a pipe.
+    pub fn access(&self) -> Outcome<Access> {
+        let token_file = self.token_file.as_deref();
+        access_of(token_file, self.no_auth, self.run_id.as_deref(), &self.tls)
     }
 
     /// Starts a coordinator for tasks that something else starts, and says where it is.
-    pub fn start(&self, token: Option<&str>) -> Outcome<Coordinator> {
+    pub fn start(&self, access: Access) -> Outcome<Coordinator> {
         let bind = self.bind.as_deref().unwrap_or(DEFAULT_ADDRESS);
         let (builder, purpose) = match self.is_store_only() {
             true => (
-                self.builder(token)?.store_only(true),
+                self.builder(access)?.store_only(true),
                 "with only a store".to_owned(),
             ),
-            false => self.with_jobs(self.builder(token)?)?,
+            false => self.with_jobs(self.builder(access)?)?,
         };
         Ok(listen(builder, bind, &purpose)?)
     }
@@ -217,25 +210,20 @@ impl Settings {
     }
 
     /// The same for a job that hosts run, as a function of where it listens and whether it is a standby.
-    /// An empty `run_id` leaves that to the flag and the variable.
     pub fn for_hosts(
         &self,
-        token: Option<&str>,
+        access: Access,
         policy: Policy,
-        run_id: &str,
     ) -> Outcome<impl Fn(&str, bool) -> Result<Coordinator, Error> + Send + use<>> {
         let mut purpose = format!("for {}", counted(policy.max_hosts, "host"));
         if policy.min_hosts < policy.max_hosts {
             purpose = format!("for {} to {} hosts", policy.min_hosts, policy.max_hosts);
         }
-        let mut builder = self.builder(token)?;
+        let mut builder = self.builder(access)?;
         if policy.is_standalone {
             (builder, purpose) = self.with_jobs(builder)?;
         }
         builder = builder.hosts(policy);
-        if !run_id.is_empty() {
-            builder = builder.run_id(run_id);
-        }
         Ok(move |bind: &str, is_standby| {
             listen(builder.clone().standby(is_standby), bind, &purpose)
         })
@@ -248,7 +236,7 @@ impl Settings {
     }
 
     /// Flags beat the environment's variables.
-    fn builder(&self, token: Option<&str>) -> Outcome<CoordinatorBuilder> {
+    fn builder(&self, access: Access) -> Outcome<CoordinatorBuilder> {
         let mut builder = Coordinator::builder()
             .with_env()?
             .limits(self.limits())
@@ -262,16 +250,12 @@ impl Settings {
         if let Some(address) = &self.http {
             builder = builder.http(address);
         }
-        if self.no_auth {
-            builder = builder.no_auth(true);
-        }
         if let Some(path) = &self.state_dir {
             builder = builder
                 .state_dir(path)
                 .standby(self.is_standby)
                 .fsync(!self.no_fsync);
         }
-        let access = Access::new(token, self.run_id.as_deref(), self.tls.given());
         builder.access = access.or(builder.access);
         builder.timeouts = self.timeouts().or(builder.timeouts);
         Ok(builder)
@@ -313,6 +297,23 @@ impl Settings {
         }
         limits
     }
+}
+
+/// What the flags of any command say of access.
+pub fn access_of(
+    token_file: Option<&Path>,
+    no_auth: bool,
+    run_id: Option<&str>,
+    tls: &TlsFlags,
+) -> Outcome<Access> {
+    let read_token = |path| read_line_file(path, "token");
+    let token = token_file.map(read_token).transpose()?;
+    Ok(Access {
+        token: token.as_deref().map(Token::new),
+        no_auth,
+        run_id: run_id.map(|run_id| tidy(run_id).to_owned()),
+        tls: tls.given(),
+    })
 }
 
 fn listen(builder: CoordinatorBuilder, bind: &str, purpose: &str) -> Result<Coordinator, Error> {

@@ -7,13 +7,16 @@ use clap::Args;
 use crate::cli::exit::{Failure, Outcome};
 use crate::environment::Vars;
 use crate::text::tidy;
-use crate::transport::tls::TlsSettings;
+use crate::transport::tls::{TlsScope, TlsSettings};
 
 #[derive(Args)]
 pub struct TlsFlags {
-    /// Encrypt every connection. Both ends must; without certificates it needs a token [default: $COORDINATOR_TLS]
+    /// Encrypt on loopback too; without certificates it needs a token [default: $COORDINATOR_TLS]
     #[arg(long, help_heading = "TLS")]
     tls: bool,
+    /// Do not encrypt, even beyond loopback. Both ends must have it [default: $COORDINATOR_TLS=0]
+    #[arg(long, conflicts_with_all = ["tls", "tls_cert", "tls_key", "tls_ca", "tls_name"], help_heading = "TLS")]
+    no_tls: bool,
     /// This end's certificate and its chain, in PEM form; it implies --tls
     #[arg(long, value_name = "PATH", help_heading = "TLS")]
     tls_cert: Option<PathBuf>,
@@ -33,6 +36,7 @@ impl TlsFlags {
     pub fn given(&self) -> TlsSettings {
         TlsSettings {
             is_asked_for: self.tls,
+            is_refused: self.no_tls,
             cert: self.tls_cert.clone(),
             key: self.tls_key.clone(),
             ca: self.tls_ca.clone(),
@@ -74,7 +78,8 @@ pub fn as_arguments(tls: &TlsSettings) -> String {
     for (name, value) in as_variables(tls) {
         arguments += &match name.strip_prefix("COORDINATOR_TLS_") {
             Some(flag) => format!(" --tls-{} {value}", flag.to_lowercase()),
-            None => " --tls".to_owned(),
+            None if tls.is_on() => " --tls".to_owned(),
+            None => " --no-tls".to_owned(),
         };
     }
     arguments
@@ -83,8 +88,13 @@ pub fn as_arguments(tls: &TlsSettings) -> String {
 /// What `run` hands to its tasks.
 pub fn as_variables(tls: &TlsSettings) -> Vec<(&'static str, String)> {
     let text = |file: &Option<PathBuf>| file.as_ref().map(|path| path.display().to_string());
+    let switch = match tls.scope() {
+        TlsScope::Never => Some("0"),
+        TlsScope::BeyondLoopback => None,
+        TlsScope::Always => Some("1"),
+    };
     let variables = [
-        ("COORDINATOR_TLS", tls.is_on().then(|| "1".to_owned())),
+        ("COORDINATOR_TLS", switch.map(str::to_owned)),
         ("COORDINATOR_TLS_CERT", text(&tls.cert)),
         ("COORDINATOR_TLS_KEY", text(&tls.key)),
         ("COORDINATOR_TLS_CA", text(&tls.ca)),

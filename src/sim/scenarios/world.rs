@@ -70,6 +70,7 @@ impl World {
             hosts: hosts::policy(jobs, &options),
             recovery_timeout: Duration::ZERO,
             incarnation: 1,
+            protection: Default::default(),
             layout: match jobs.starts_with("hosts=") {
                 true => Layout::default(),
                 false => requests::layout(jobs),

@@ -41,6 +41,10 @@ enum Source {
 
 impl ClientTls {
     pub(super) fn new(settings: &TlsSettings, address: &Address) -> Result<ClientTls> {
+        if settings.ca.is_none() && settings.cert.is_none() {
+            let config = config(Credentials::default(), Vec::new())?;
+            return Ok(ClientTls(Source::Memory(config)));
+        }
         let mut names = Vec::new();
         if let Some(name) = &settings.name {
             names.push(server_name(name)?);

@@ -18,6 +18,7 @@ mod server;
 #[cfg(all(test, feature = "tls"))]
 mod tests;
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -37,14 +38,41 @@ pub const HANDSHAKE_RECORD: u8 = 0x16;
 /// The most that TLS holds for one connection: a few records in each direction, and the keys.
 pub const CONNECTION_BYTES: u64 = 112 << 10;
 /// An impostor gets a proof against which to try guesses. This is 128 bits in hexadecimal.
-const SHORTEST_TOKEN: usize = 32;
+pub const SHORTEST_TOKEN: usize = 32;
 
-/// The settings of either end. Any of them turns TLS on.
+/// Which connections are encrypted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TlsScope {
+    Never,
+    BeyondLoopback,
+    Always,
+}
+
+impl TlsScope {
+    /// Whether a connection with this peer must be encrypted.
+    pub fn covers(self, peer: IpAddr) -> bool {
+        match self {
+            TlsScope::Never => false,
+            TlsScope::BeyondLoopback => !is_loopback(peer),
+            TlsScope::Always => true,
+        }
+    }
+}
+
+/// The kernel takes a call to the unspecified address for one to loopback.
+pub fn is_loopback(peer: IpAddr) -> bool {
+    let peer = peer.to_canonical();
+    peer.is_loopback() || peer.is_unspecified()
+}
+
+/// The settings of either end. With none, TLS is used beyond loopback, and any file or name turns it on there too.
 /// The list of runs holds them under their flags' names.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TlsSettings {
     #[serde(rename = "tls")]
     pub is_asked_for: bool,
+    #[serde(rename = "no_tls", default)]
+    pub is_refused: bool,
     /// This end's chain of certificates, and its key.
     #[serde(rename = "tls_cert")]
     pub cert: Option<PathBuf>,
@@ -64,13 +92,17 @@ impl TlsSettings {
         if !is_on {
             *self = TlsSettings::default();
         }
-        self.is_asked_for = is_on;
+        (self.is_asked_for, self.is_refused) = (is_on, !is_on);
     }
 
     /// These settings, with `others` for what they leave unsaid.
     pub fn or(self, others: TlsSettings) -> TlsSettings {
+        if self.scope() == TlsScope::Never {
+            return self;
+        }
         TlsSettings {
             is_asked_for: self.is_asked_for || others.is_asked_for,
+            is_refused: others.is_refused,
             cert: self.cert.or(others.cert),
             key: self.key.or(others.key),
             ca: self.ca.or(others.ca),
@@ -83,13 +115,29 @@ impl TlsSettings {
         self.is_asked_for || has_file || self.name.is_some()
     }
 
-    /// The side that accepts, or `None` if TLS is off. `token_length` is `None` without a token.
+    pub fn scope(&self) -> TlsScope {
+        match (self.is_on(), self.is_refused) {
+            (true, _) => TlsScope::Always,
+            (false, true) => TlsScope::Never,
+            (false, false) => TlsScope::BeyondLoopback,
+        }
+    }
+
+    fn is_unused(&self) -> bool {
+        match self.scope() {
+            TlsScope::Never => true,
+            TlsScope::BeyondLoopback => !cfg!(feature = "tls"),
+            TlsScope::Always => false,
+        }
+    }
+
+    /// The side that accepts, or `None` if it can have no TLS. `token_length` is `None` without a token.
     pub fn server(&self, token_length: Option<usize>) -> Result<Option<ServerTls>> {
-        if !self.is_on() {
+        if self.is_unused() {
             return Ok(None);
         }
         self.check()?;
-        if self.cert.is_none() {
+        if self.is_on() && self.cert.is_none() {
             check_token(
                 token_length,
                 "a certificate (--tls-cert, COORDINATOR_TLS_CERT)",
@@ -98,17 +146,17 @@ impl TlsSettings {
         ServerTls::new(self).map(Some)
     }
 
-    /// The side that dials `address`, or `None` if TLS is off.
+    /// The side that dials `address`, or `None` if it can have no TLS.
     pub fn client(
         &self,
         address: &Address,
         token_length: Option<usize>,
     ) -> Result<Option<ClientTls>> {
-        if !self.is_on() {
+        if self.is_unused() {
             return Ok(None);
         }
         self.check()?;
-        if self.ca.is_none() {
+        if self.is_on() && self.ca.is_none() {
             let authority = "an authority (--tls-ca, COORDINATOR_TLS_CA)";
             if self.name.is_some() {
                 return Err(error!(

@@ -16,7 +16,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use coordination_service::{
-    Agent, AgentBuilder, Code, Coordinator, CoordinatorBuilder, Error, Result,
+    Agent, AgentBuilder, Code, Coordinator, CoordinatorBuilder, Error, Result, viewer_key,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
@@ -122,8 +122,20 @@ pub fn root_cause(agent: &Agent) -> Error {
     agent.errors().recv_timeout(LONG).unwrap()
 }
 
-/// The whole response, head and body.
+/// What a coordinator and a client use if they are given no token.
+pub fn default_token() -> String {
+    coordination_service::internal::default_token().unwrap()
+}
+
+/// The whole response, head and body. Without `headers` it gives the default token's viewer key.
 pub fn http(address: SocketAddr, request: &str, headers: &str) -> String {
+    let headers = match headers {
+        "" => format!(
+            "Authorization: Bearer {}\r\n",
+            viewer_key(default_token()).unwrap()
+        ),
+        given => given.to_owned(),
+    };
     let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
     stream
         .write_all(format!("{request} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n").as_bytes())

@@ -26,7 +26,7 @@ pub fn command(program: impl AsRef<Path>, arguments: &[&str]) -> Command {
     command
         .args(arguments)
         .env_clear()
-        .envs(env::var_os("PATH").map(|path| ("PATH", path)))
+        .envs(env::vars_os().filter(|(name, _)| name == "PATH" || name == "HOME"))
         .env("TMPDIR", temp_dir)
         .stdin(Stdio::null());
     command

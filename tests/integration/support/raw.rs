@@ -3,7 +3,10 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
-use super::LONG;
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
+
+use super::{LONG, default_token};
 
 pub struct Raw(pub TcpStream);
 
@@ -58,9 +61,23 @@ impl Raw {
         index: Option<u32>,
         slot: Option<u32>,
     ) -> Raw {
-        let mut raw = Raw::send(address, &hello([2, 2], client, index, slot));
-        assert_eq!(raw.receive()[0], 0x04);
+        let (raw, answer) = Raw::proving(address, &hello([2, 2], client, index, slot));
+        assert_eq!(answer[0], 0x04);
         raw
+    }
+
+    /// Sends a hello, and proves the default token if it is asked to. Returns the welcome or the refusal too.
+    pub fn proving(address: SocketAddr, hello: &[u8]) -> (Raw, Vec<u8>) {
+        let mut raw = Raw::send(address, hello);
+        let mut answer = raw.receive();
+        if let [0x02, nonce @ ..] = &answer[..] {
+            let mac = Hmac::<Sha256>::new_from_slice(default_token().as_bytes()).unwrap();
+            let proof = mac.chain_update([&[1], nonce, &hello[8..]].concat());
+            let response = [&[0x03], &proof.finalize().into_bytes()[..]].concat();
+            raw.0.write_all(&frame(&response, &[])).unwrap();
+            answer = raw.receive();
+        }
+        (raw, answer)
     }
 
     /// The fields and the payload of the next frame.

@@ -83,7 +83,7 @@ def _host_if_chosen(host: str, port: int, parameters: RendezvousParameters) -> _
     if _is_loopback(host):
         bind = _address(host, port)
     elif parameters.max_nodes == 1:
-        # No other host will call, so this needs no token.
+        # No other host will call.
         bind = "127.0.0.1:0"
     else:
         bind = _address("::", port)

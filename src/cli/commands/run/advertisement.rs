@@ -1,52 +1,47 @@
 //! What tells this user's other commands where a run's coordinator is.
 
-use std::fs::{self, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::Run;
 use super::site::Site;
 use crate::Coordinator;
-use crate::cli::discovery::runs::{Entry, Listing, local_address, temp_dir};
+use crate::cli::discovery::runs::{Entry, Listing, local_address};
 use crate::cli::exit::Outcome;
 use crate::cli::options::tls;
 use crate::output::address_file::AddressFile;
-use crate::protocol::token::generate_token;
 
 /// Its files are removed when it is dropped.
 #[derive(Default)]
 pub struct Advertisement {
     listing: Option<Listing>,
-    token_file: Option<TokenFile>,
     _address_file: Option<AddressFile>,
 }
 
 impl Advertisement {
     /// Those that must go even if `run` is killed.
     pub fn files(&self) -> Vec<&Path> {
-        let token_file = self.token_file.iter().map(|file| file.path.as_path());
-        token_file
-            .chain(self.listing.iter().map(|it| it.path.as_path()))
-            .collect()
+        Vec::from_iter(self.listing.iter().map(|it| it.path.as_path()))
     }
 }
 
 impl Run {
-    /// The job runs all the same if the listing or a fresh token's file cannot be written.
+    /// The job runs all the same if the listing cannot be written.
     pub(super) fn advertise(
         &self,
         coordinator: &Coordinator,
         site: &Site,
+        token_file: Option<&Path>,
     ) -> Outcome<Advertisement> {
-        let fresh_token = site.token.as_ref().filter(|_| site.token_file.is_none());
-        let fresh_file = fresh_token.and_then(|token| TokenFile::create(token).ok());
-        let fresh_path = fresh_file.as_ref().map(|file| file.path.as_path());
-        let token_file = fresh_path.or(site.token_file.as_deref());
-
         let program = self.program.join(" ".as_ref()).display().to_string();
-        let tls = site.tls.clone();
-        let listing = Listing::add(&Entry::new(coordinator.address(), program, token_file, tls));
+        let (no_auth, tls) = (site.token().is_none(), &site.access.tls);
+        let entry = Entry::new(
+            coordinator.address(),
+            program,
+            token_file,
+            no_auth,
+            tls.clone(),
+        );
+        let listing = Listing::add(&entry);
         let listing = listing.inspect_err(|cause| {
             log::warn!("commands will not find this run by themselves: {cause}");
         });
@@ -61,36 +56,13 @@ impl Run {
                 log::info!("for the page's password: coordinator token --viewer-key {path}");
             }
         }
-        log::info!("to look in: {command}{}", tls::as_arguments(&site.tls));
+        if no_auth {
+            command += " --no-auth";
+        }
+        log::info!("to look in: {command}{}", tls::as_arguments(tls));
         Ok(Advertisement {
             listing: listing.ok(),
-            token_file: fresh_file,
             _address_file: address_file,
         })
-    }
-}
-
-/// The fresh token, where only this user's `coordinator status` can read it.
-struct TokenFile {
-    path: PathBuf,
-}
-
-impl TokenFile {
-    fn create(token: &str) -> io::Result<TokenFile> {
-        let name = format!("coordinator-{}.token", &generate_token()[..12]);
-        let path = temp_dir().join(name);
-        let mut file = OpenOptions::new()
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&path)?;
-        writeln!(file, "{token}")?;
-        Ok(TokenFile { path })
-    }
-}
-
-impl Drop for TokenFile {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
     }
 }

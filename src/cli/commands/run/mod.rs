@@ -19,9 +19,11 @@ use crate::cli::options::settings::{DEFAULT_ADDRESS, Settings};
 use crate::cli::options::tls;
 use crate::environment::Vars;
 use crate::hosts::{Offer, Policy};
-use crate::launcher::{self, Enlister, Holder, Role, Setup, Spawner, Standby, Variables};
+use crate::launcher::{
+    self, Enlister, Holder, Role, Setup, Spawner, Standby, TokenFile, Variables,
+};
 use crate::output::address_file::AddressFile;
-use crate::settings::Access;
+use crate::protocol::token::{Token, generate_token};
 use crate::sys::descriptors;
 use crate::text::{Printable, read_line_file, show_duration};
 use crate::{Code, Store};
@@ -70,10 +72,17 @@ impl Run {
         let signals = launcher::take_over_process()?;
 
         let role = self.role(&policy, &mut site)?;
+        // This host's relay has no certificate for the coordinator's name, so a token of its own takes that place.
+        let has_certificates = site.access.tls.ca.is_some() || site.access.tls.cert.is_some();
+        let relay_token =
+            (has_certificates && !matches!(role, Role::Holder(_))).then(generate_token);
+        let tasks_token = relay_token.as_deref().or(site.token().map(Token::secret));
+        let token_file = tasks_token.map(TokenFile::new);
         let mut advertisement = Advertisement::default();
         offer.order = site.meeting_point.as_ref().map(|point| point.rank);
         if let Role::Holder(holder) = &role {
-            advertisement = self.advertise(&holder.coordinator, &site)?;
+            let token_path = token_file.as_ref().and_then(|file| file.path.as_deref());
+            advertisement = self.advertise(&holder.coordinator, &site, token_path)?;
             offer.holds_coordinator = true;
             offer.order.get_or_insert(0);
         } else {
@@ -89,13 +98,20 @@ impl Run {
         let setup = Setup {
             role,
             is_standalone: policy.is_standalone,
-            spawner: Spawner::new(own_command, &self.program, variables, log_dir, &leftovers)?,
+            spawner: Spawner::new(
+                own_command,
+                &self.program,
+                variables,
+                token_file,
+                log_dir,
+                &leftovers,
+            )?,
             signals: signals.into_channel()?,
             tight_limits,
             check: self.check.clone(),
             torch: self.torch,
             torch_run_id: site.torch_run_id(&policy),
-            has_certificates: site.tls.ca.is_some() || site.tls.cert.is_some(),
+            relay_token,
             preempt_status: policy.preempt_status,
             enlister: self.enlister(site, offer, &policy),
         };
@@ -125,7 +141,7 @@ impl Run {
     /// Starts the coordinator, if this host is to hold it.
     fn role(&self, policy: &Policy, site: &mut Site) -> Outcome<Role> {
         let settings = &self.settings;
-        let start = settings.for_hosts(site.token.as_deref(), policy.clone(), &site.run_id)?;
+        let start = settings.for_hosts(site.access.clone(), policy.clone())?;
         let address_path = settings.state_dir.as_deref().map(Standby::address_path);
         if let Some(bind) = &site.bind {
             let history = self.history.open()?;
@@ -147,17 +163,10 @@ impl Run {
             return Ok(Role::Member);
         };
         let given = settings.bind.clone();
-        let ip = if site.may_leave_loopback {
-            "[::]"
-        } else {
-            DEFAULT_ADDRESS
-        };
         // Any free port will do, since the others read the address from the directory.
         let take_over = move |port| match given {
             Some(bind) => start(&bind, true),
-            None => {
-                start(&format!("{ip}:{port}"), true).or_else(|_| start(&format!("{ip}:0"), true))
-            }
+            None => start(&format!("[::]:{port}"), true).or_else(|_| start("[::]:0", true)),
         };
         let mut paths = vec![address_path];
         paths.extend(settings.address_file.clone());
@@ -174,7 +183,6 @@ impl Run {
             .state_dir
             .as_deref()
             .map(Standby::address_path);
-        let access = Access::new(site.token.as_deref(), Some(&site.run_id), site.tls);
         let builder = move || {
             let mut builder = match (&site.address, &site.meeting_point) {
                 (None, Some(point)) => point.store_builder(),
@@ -183,7 +191,7 @@ impl Run {
             if let Some(path) = &address_path {
                 builder = builder.address_file(path);
             }
-            Ok(builder.with_env()?.access(access.clone()))
+            Ok(builder.with_env()?.access(site.access.clone()))
         };
         Enlister::new(Box::new(builder), offer, policy.connect_timeout)
     }
@@ -192,15 +200,13 @@ impl Run {
     fn variables_of_tasks(&self, site: &Site, offer: &Offer) -> Variables {
         let mut variables = vec![
             ("COORDINATOR_EMBED", "0".to_owned()),
-            ("COORDINATOR_RUN_ID", site.run_id.clone()),
+            ("COORDINATOR_RUN_ID", site.access.run_id().to_owned()),
             ("COORDINATOR_HOST", offer.name.clone()),
         ];
-        if let Some(token) = &site.token {
-            variables.push(("COORDINATOR_TOKEN", token.clone()));
-            // An inherited file would contradict it.
-            variables.push(("COORDINATOR_TOKEN_FILE", String::new()));
+        if site.token().is_none() {
+            variables.push(("COORDINATOR_NO_AUTH", "1".to_owned()));
         }
-        variables.extend(tls::as_variables(&site.tls));
+        variables.extend(tls::as_variables(&site.access.tls));
         variables
     }
 }
