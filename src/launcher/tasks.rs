@@ -17,6 +17,8 @@ use crate::{Error, TaskId};
 
 /// How long a task whose agent has ended gets to exit by itself, before it is sent SIGTERM.
 const TIME_TO_EXIT: Duration = Duration::from_secs(1);
+/// The failure reaches a task when it reaches its host, and SIGTERM would cut off the task's line about it.
+const TIME_TO_SAY_WHY: Duration = Duration::from_millis(100);
 
 /// The time that the tasks have after a preemption notice.
 #[derive(Clone, Copy, PartialEq)]
@@ -251,7 +253,12 @@ impl Tasks {
             // Such a script handles no error of ours, and torchrun too would end it at once.
             let is_hurried =
                 self.torch.is_some() && restarts && !(is_blamed(worker) && cause.is_reported());
-            worker.terminate_at(if is_hurried { now } else { now + KILL_GRACE });
+            let grace = if is_hurried {
+                TIME_TO_SAY_WHY
+            } else {
+                KILL_GRACE
+            };
+            worker.terminate_at(now + grace);
         }
     }
 

@@ -65,6 +65,7 @@ fn log(event: &Event, config: &Config) {
         Event::Formed { generation } => {
             crate::logging::info!("generation {generation} has formed ({layout})");
         }
+        Event::Ended(Ok(())) if config.hosts.as_ref().is_some_and(|it| it.is_standalone) => {}
         Event::Ended(Ok(())) if config.hosts.is_some() => {
             crate::logging::info!("the generation is over")
         }

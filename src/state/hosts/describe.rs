@@ -142,7 +142,9 @@ impl Hosts {
             at_least = at_least.max(USUAL_STOP);
         }
         let since = match &self.stage {
-            Stage::Gathering(gathering) => gathering.since?,
+            Stage::Gathering(gathering) if at_least.is_zero() => gathering.since?,
+            // Each host has said how long it backs off.
+            Stage::Gathering(gathering) => gathering.since?.max(gathering.backs_off_until),
             Stage::Running(run) => run.stopping.as_ref()?.failed_at,
             Stage::Ended(_) => return None,
         };
