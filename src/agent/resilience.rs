@@ -38,8 +38,8 @@ impl Agent {
     /// `why` is the error in hand, or empty.
     ///
     /// If the job fails meanwhile, it returns that root cause. Otherwise it returns words for the task that
-    /// stopped communicating first, if that is another. A task waits for 15 s at most, or for one and a half
-    /// heartbeat timeouts if that is longer.
+    /// stopped communicating first, if that is another. A task waits for 15 s at most, or for a silent peer
+    /// one and a half heartbeat timeouts.
     pub fn closing(&self, stage: ClosingStage, why: impl AsRef<str>) -> Result<Option<String>> {
         let why = clip(why.as_ref().to_owned(), 4 << 10);
         let first = self

@@ -100,7 +100,10 @@ impl Plan {
             _ => String::new(),
         };
         let (host_name, local_rank) = match vars.get("COORDINATOR_HOST") {
-            Some(name) => (Some(name.to_owned()), None),
+            Some(name) => (
+                Some(name.to_owned()),
+                vars.number("COORDINATOR_LOCAL_RANK")?,
+            ),
             None => (launch.host_name, launch.local_rank),
         };
         Ok(Plan {

@@ -113,6 +113,8 @@ fn our_own_variables_beat_a_launchers() {
         (named.host_name.as_deref(), named.local_rank, &*named.run_id),
         (Some("rack7"), None, "mine")
     );
+    let under_run = plan(&[SRUN, "COORDINATOR_HOST=rack7 COORDINATOR_LOCAL_RANK=3"]).unwrap();
+    assert_eq!(under_run.local_rank, Some(3));
 }
 
 #[test]

@@ -10,7 +10,8 @@ use crate::text::{counted, show_duration};
 const LISTED: usize = 20;
 
 struct Restart {
-    number: usize,
+    /// Among the job's restarts, of which this host may not have seen all.
+    number: u64,
     cause: String,
     /// The one task that was replaced, if it was not all.
     rank: Option<usize>,
@@ -29,8 +30,19 @@ pub struct RestartLog {
 }
 
 impl RestartLog {
+    pub fn last_number(&self) -> u64 {
+        self.latest.back().map_or(0, |restart| restart.number)
+    }
+
     /// `rank` is the task that is replaced, if it is not all.
-    pub fn add(&mut self, cause: String, rank: Option<usize>, failed_at: Duration, now: Duration) {
+    pub fn add(
+        &mut self,
+        number: u64,
+        cause: String,
+        rank: Option<usize>,
+        failed_at: Duration,
+        now: Duration,
+    ) {
         for earlier in &mut self.latest {
             // Its processes have failed too, so the job has made no progress since.
             if earlier.is_open && (rank.is_none() || earlier.rank == rank) {
@@ -47,7 +59,7 @@ impl RestartLog {
         }
         self.count += 1;
         self.latest.push_back(Restart {
-            number: self.count,
+            number,
             cause,
             rank,
             failed_at,

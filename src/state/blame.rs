@@ -17,8 +17,8 @@ use crate::text::clip;
 
 /// How often those who wait are looked at. It is also the time that a killed task's close may take to arrive.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
-/// The least that a task waits for a peer's clean-up, however short the heartbeat timeout is.
-const LEAST_PATIENCE: Duration = Duration::from_secs(15);
+/// How long a task waits for a peer's clean-up.
+const PATIENCE: Duration = Duration::from_secs(15);
 const WHY_BYTES: usize = 2 << 10;
 
 struct Closer {
@@ -107,10 +107,6 @@ impl BlameOrder {
             .next()
             .map_or(closer.place, |place| *place);
         let is_failing = stage == ClosingStage::Failing;
-        // A silent peer is declared dead within the heartbeat timeout.
-        let patience = (self.heartbeat_timeout / 2)
-            .saturating_mul(3)
-            .max(LEAST_PATIENCE);
         let waiter = Waiter {
             // Most exits are clean, and would otherwise go one at a time.
             behind: if is_failing {
@@ -124,7 +120,7 @@ impl BlameOrder {
             } else {
                 since
             },
-            gives_up_at: since.saturating_add(patience),
+            gives_up_at: since.saturating_add(PATIENCE),
         };
         if self.may_go(context, membership, waiter) {
             return Ok(Step::Done(self.answer(context, client)));
@@ -135,8 +131,10 @@ impl BlameOrder {
     }
 
     fn may_go(&mut self, context: Context<'_>, membership: &Membership, waiter: Waiter) -> bool {
-        if context.now >= waiter.gives_up_at {
-            return true;
+        if let Some(overdue) = context.now.checked_sub(waiter.gives_up_at) {
+            // A silent peer is declared dead within the heartbeat timeout.
+            let longest = (self.heartbeat_timeout / 2).saturating_mul(3);
+            return overdue + PATIENCE >= longest || !self.is_any_silent(context, membership);
         }
         let is_behind = self.places.range(..waiter.behind).next().is_some();
         let must_wait = context.now < waiter.not_before || is_behind;
@@ -197,8 +195,10 @@ impl BlameOrder {
         }
     }
 
-    pub fn begin_generation(&mut self) {
-        self.first = None;
+    /// New processes have joined, so what an ended one did explains no later error.
+    pub fn forget_ended(&mut self) {
+        self.first
+            .take_if(|(first, _)| !self.closers.contains_key(first));
     }
 
     /// Forgets a call that has stopped waiting.

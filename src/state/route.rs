@@ -83,13 +83,14 @@ impl State {
                 self.rounds.task_replaced(rank);
                 self.ask_hosts(|hosts, context| hosts.take_replacement(context, rank));
                 let task = self.config.layout.task(rank);
+                self.blame.forget_ended();
                 self.output.events.push(Event::Replaced { rank, task });
             }
             Change::Dismissed { client, refusal } => self.end_session(client, refusal),
             Change::JoinedLate { .. } | Change::ExitedUnformed { .. } => {}
             Change::Formed { generation, .. } => {
                 self.rounds.begin_generation();
-                self.blame.begin_generation();
+                self.blame.forget_ended();
                 self.store.begin_generation(generation);
                 self.ask_hosts(Hosts::take_formation);
                 self.output.events.push(Event::Formed { generation });

@@ -101,7 +101,8 @@ impl Supervisor {
         let count = restart_count(failure.restarts, self.policy().max_restarts);
         say(&format!("{count}, after {cause}"));
         let failed_at = self.failed_at.take().unwrap_or(now);
-        self.restarts.add(cause, None, failed_at, now);
+        self.restarts
+            .add(failure.restarts, cause, None, failed_at, now);
         let pause = self.backoff.pause(failed_at);
         if !pause.is_zero() {
             say(&describe_pause(pause));
@@ -184,8 +185,12 @@ impl Supervisor {
                 let count = restart_count(order.restarts, self.policy().max_restarts);
                 say(&format!("{count}, of {task} alone, after {cause}"));
                 let failed_at = worker.and_then(|it| it.ended_at()).unwrap_or(now);
-                self.restarts
-                    .add(cause.to_string(), Some(order.rank), failed_at, now);
+                // One restart replaces all the tasks of a lost host.
+                if order.restarts != self.restarts.last_number() {
+                    let (number, cause) = (order.restarts, cause.to_string());
+                    self.restarts
+                        .add(number, cause, Some(order.rank), failed_at, now);
+                }
             }
             None if is_new && order.demand != Demand::Nothing => {
                 say(&format!("{task} has handed over; starting its replacement"));

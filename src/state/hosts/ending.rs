@@ -328,6 +328,8 @@ impl Hosts {
         let mut note = format!("the job was preempted, so the exit status is {status}");
         if let Some(failure) = &failure {
             note += &format!(": {}", failure.cause.message());
+        } else if let Some((tasks, first)) = self.losses() {
+            note += &format!("; it had lost {tasks}, first by {first}");
         }
         self.end(Fate::Preempted, status, failure, Some(note));
     }

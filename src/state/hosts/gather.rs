@@ -156,7 +156,24 @@ impl Hosts {
         if sessions.any(|it| context.now.saturating_sub(it.last_heard()) > 3 * interval) {
             return self.review_at(context.now + interval / 4);
         }
+        if let Some(job) = self.mistyped_job(&best) {
+            let cause = error!(
+                InvalidArgument,
+                "the job {job} is to be recoverable, but no host has tasks of that name"
+            );
+            return self.fail_between_generations(cause.into_root(None, false), None);
+        }
         self.open(context, best);
+    }
+
+    /// A recoverable job that a first generation lacks, although it has room for no further host.
+    fn mistyped_job(&self, chosen: &[ClientId]) -> Option<String> {
+        if self.generation > 0 || chosen.len() < self.policy.max_hosts {
+            return None;
+        }
+        let is_offered = |job: &str| self.table.iter().any(|(_, host)| host.has_job(job));
+        let job = self.recoverable.iter().find(|job| !is_offered(job))?;
+        Some(quoted(job))
     }
 
     /// The job has too few hosts.

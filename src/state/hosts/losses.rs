@@ -92,13 +92,7 @@ impl Hosts {
             return;
         };
         // A cluster that has yet to form cannot do without a replacement that is due.
-        let is_due = |rank| {
-            matches!(
-                self.processes.get(rank).map(|it| &it.life),
-                Some(Life::Due { .. })
-            )
-        };
-        if !has_tasks && !self.slots.ranks(place).any(is_due) {
+        if !has_tasks && !self.has_due_replacement(place) {
             return;
         }
         // Its lease has run out by now, and this is the time that it has to kill its tasks in.
@@ -108,7 +102,9 @@ impl Hosts {
         let cause = self.loss_of(place, words);
         if !self.is_running() {
             self.reconsider_cause(cause, session.last_heard());
-        } else if self.can_go_on_without(context, place) {
+        } else if self.can_go_on_without(context, place)
+            && !self.restarts_after_pause(context, &cause)
+        {
             self.table.count_failure(&name);
             self.lose_tasks_of(context, place, words);
         } else {

@@ -87,7 +87,12 @@ impl Hosts {
         kind: ExitKind,
     ) -> bool {
         let has_finished = self.has_finished(context);
-        let has_handed_over = context.membership.task(rank).phase == TaskPhase::HandedOver;
+        let will_be_replaced = match context.membership.task(rank).phase {
+            TaskPhase::HandedOver => true,
+            TaskPhase::Active | TaskPhase::Dead(_) => self.may_replace(),
+            _ => false,
+        };
+        let has_formed = self.has_formed(context);
         let process = self.process(context, rank);
         let was_lost = process.loss.is_some();
         let life = std::mem::replace(&mut process.life, Life::Gone);
@@ -95,11 +100,20 @@ impl Hosts {
         match kind {
             ExitKind::Overran => return false,
             _ if life == Life::Surplus => {}
+            // A replacement that had not joined had nothing to save.
+            ExitKind::CutShort if has_formed && !has_joined => {
+                if let Some(cause) = process.replaced_after.clone() {
+                    process.life = Life::Cancelled { cause };
+                }
+                if let Some(run) = self.run_mut() {
+                    run.has_unfinished_task = true;
+                }
+            }
             ExitKind::CutShort => return false,
             ExitKind::Clean | ExitKind::Preempted => {
                 let how = how.to_owned();
                 process.life = Life::Exited { how, has_joined };
-                return kind == ExitKind::Clean || (has_joined && has_handed_over);
+                return kind == ExitKind::Clean || (has_joined && will_be_replaced);
             }
             _ if has_finished && was_lost => {}
             // The job survives the loss of a process, but not a program's word that its last step failed.
@@ -204,6 +218,10 @@ impl Hosts {
             }
             return;
         }
+        if self.restarts_after_pause(context, &cause) {
+            self.process(context, rank).life = Life::Gone;
+            return self.decisions.push(Decision::Fail { cause, rank: None });
+        }
         self.use_restart(&cause);
         let pause = self.process(context, rank).backoff.pause(context.now);
         if pause.is_zero() {
@@ -212,6 +230,20 @@ impl Hosts {
         self.note_of_job(format!("{}; {}", cause.message(), describe_pause(pause)));
         let at = context.now + pause;
         self.process(context, rank).life = Life::Due { at, cause };
+    }
+
+    /// After a long pause of the coordinator every host has given up, and one restart of all is the cheapest.
+    pub(super) fn restarts_after_pause(&self, context: Context<'_>, cause: &Error) -> bool {
+        self.may_replace() && self.pauses.explain(context.now, cause).is_some()
+    }
+
+    /// Whether one of a slot's tasks waits out a back-off.
+    pub(super) fn has_due_replacement(&self, place: usize) -> bool {
+        let mut processes = self
+            .slots
+            .ranks(place)
+            .filter_map(|rank| self.processes.get(rank));
+        processes.any(|process| matches!(process.life, Life::Due { .. }))
     }
 
     pub(super) fn may_replace(&self) -> bool {

@@ -133,9 +133,12 @@ impl Hosts {
         how: &str,
         kind: ExitKind,
     ) -> Result<()> {
-        let rank = self.own_rank(client, rank)?;
+        let mut rank = self.own_rank(client, rank)?;
         self.decisions
             .push(Decision::ShowProcess { rank, pid: None });
+        if kind == ExitKind::Overran {
+            rank = holding_up(context, rank);
+        }
         let task = context.membership.task(rank);
         if task.recoverable
             && self.is_running()
@@ -237,7 +240,9 @@ impl Hosts {
             return;
         }
         host.leaving = Some(leaving);
-        let (has_part, is_at_work) = (host.part.is_some(), host.has_tasks());
+        let (part, has_tasks) = (host.part, host.has_tasks());
+        let has_part = part.is_some();
+        let is_at_work = has_tasks || part.is_some_and(|it| self.has_due_replacement(it.host_rank));
         self.needs_review = true;
         match leaving {
             Leaving::Drained => self.note(client, "is being drained"),
@@ -367,4 +372,22 @@ impl Hosts {
         ));
         self.ask_for_checkpoint();
     }
+}
+
+/// The task that keeps `rank` from exiting. One that waits for the others, as in `shutdown`, is not late itself.
+fn holding_up(context: Context<'_>, rank: u32) -> u32 {
+    let waits = |rank: u32| {
+        let member = context.membership.task(rank).member();
+        member.map(|client| !context.sessions.waiting_calls(client).is_empty())
+    };
+    if waits(rank) != Some(true) {
+        return rank;
+    }
+    let members = context.membership.members().into_iter();
+    let mut ranks = members.filter_map(|client| context.sessions.get(client)?.rank());
+    let is_active = |rank: u32| context.membership.task(rank).phase == TaskPhase::Active;
+    let at_work = ranks.clone().find(|rank| waits(*rank) == Some(false));
+    at_work
+        .or(ranks.find(|rank| is_active(*rank)))
+        .unwrap_or(rank)
 }

@@ -200,6 +200,11 @@ impl Membership {
             let recoverable = true;
             self.changes
                 .push(Change::ExitedUnformed { cause, recoverable });
+        } else if self.phase == Phase::Running && self.tasks[rank].phase == TaskPhase::HandedOver {
+            // Its replacement has died before joining, so no shutdown may wait for one any more.
+            self.task_failures += 1;
+            self.set_task_phase(context, rank, TaskPhase::Dead(cause));
+            self.go_on_without(context, rank);
         } else {
             self.fail_task(context, rank, cause);
         }
