@@ -177,7 +177,11 @@ fn the_history_names_a_task_that_died_of_sigterm() {
         run.finish(1);
         has(
             &job.read("h"),
-            &[r#""kind":"failed""#, "worker:0 was killed by SIGTERM"],
+            &[
+                r#""kind":"failed""#,
+                r#""task":"worker:0""#,
+                "was killed by SIGTERM",
+            ],
         );
     }
 }
