@@ -44,7 +44,7 @@ spec:
         - name: coordinator
           image: YOUR_IMAGE
           command: [coordinator, serve, --bind, "[::]:7470", --http, "[::]:7471"]
-          args: [--nodes, "2:4", --max-restarts, "10", --preempt-status, "75", --state-dir, /state]
+          args: [--nodes, "2:4", --max-restarts, "10", --state-dir, /state]
           volumeMounts:
             - {name: state, mountPath: /state}
           env:

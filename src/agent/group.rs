@@ -10,9 +10,10 @@ use super::pending::Pending;
 use super::session::{Response, unexpected};
 use crate::cluster::ranks::RankSet;
 use crate::cluster::task::{IntoTask, TaskId};
-use crate::error::{Error, Result, error};
+use crate::error::{Code, Error, Result, error};
 use crate::limits::check_value;
 use crate::protocol::{Operation, Reply, Request, Scope};
+use crate::text::clip;
 
 /// Some tasks, this one among them, that meet in rounds. A rank here is a place within the group.
 ///
@@ -162,6 +163,17 @@ impl Group {
     pub fn has_newcomers(&self, name: impl AsRef<str>, timeout: Duration) -> Result<bool> {
         let response = self.round(name.as_ref(), Ok(Operation::CountNewcomers), &[], timeout)?;
         Ok(response.number()? > 0)
+    }
+
+    /// Takes this task's turn under this name, and fails that round for every member with `InvalidArgument`.
+    ///
+    /// Call it in place of a collective whose arguments cannot be made. A task that skipped its turn would meet
+    /// the others' earlier round with its next call.
+    pub fn fail_round(&self, name: impl AsRef<str>, why: impl AsRef<str>) {
+        let why = clip(why.as_ref().to_owned(), 4 << 10);
+        let fault = Err(Error::new(Code::InvalidArgument, why));
+        // Any other failure shows in the next call.
+        drop(self.round(name.as_ref(), fault, &[], Duration::MAX));
     }
 
     /// Starts a [`barrier`](Self::barrier). Cancelling it takes back this task's arrival.

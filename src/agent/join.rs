@@ -1,6 +1,6 @@
 //! Joining. Until it has joined a task has nothing to lose, so it outlives any number of coordinators.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -34,8 +34,9 @@ pub struct Membership {
     pub late: Option<LateJoin>,
     pub has_taken_a_step: AtomicBool,
     pub session: Arc<Session>,
-    /// The one-shot barriers at which this task has arrived.
-    pub used_barriers: Mutex<HashSet<String>>,
+    /// The one-shot barriers at which this task has arrived. After a failed call, a channel disconnects once it is
+    /// known whether the arrival has counted.
+    pub used_barriers: Mutex<HashMap<String, Option<crossbeam_channel::Receiver<()>>>>,
     /// The result of the device exchange, once there has been one.
     pub topology: Mutex<Option<Topology>>,
 }

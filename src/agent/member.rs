@@ -246,6 +246,7 @@ impl Member {
         // A task that waits for one could not come to the shutdown.
         session.give_up_locks();
         session.deliver_notice(Duration::MAX);
+        session.finish_steps();
         // The coordinator may stop the moment that it has answered, and that is no failure.
         session.end_membership();
         let outcome = Call::last(&self.sessions, session.clone())

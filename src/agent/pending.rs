@@ -95,18 +95,22 @@ impl<T: Clone + Send + 'static> Pending<T> {
 
     /// Waits for the outcome. It may be called again, and from several threads.
     pub fn wait(&self) -> Result<T> {
+        loop {
+            if let Some(value) = self.wait_timeout(Duration::MAX)? {
+                return Ok(value);
+            }
+        }
+    }
+
+    /// As [`wait`](Self::wait), but returns `None` once `timeout` has passed. The call then goes on.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<Option<T>> {
         self.shared.owner.check()?;
         let Shared {
             progress, finished, ..
         } = &*self.shared;
-        loop {
-            let progress = interrupt::wait_while(progress, finished, Duration::MAX, |progress| {
-                progress.outcome.is_none()
-            })?;
-            if let Some(outcome) = &progress.outcome {
-                return outcome.clone();
-            }
-        }
+        let is_running = |progress: &mut Progress<T>| progress.outcome.is_none();
+        let progress = interrupt::wait_while(progress, finished, timeout, is_running)?;
+        progress.outcome.clone().transpose()
     }
 
     /// Takes the call back, so that it ends with `Cancelled`. An outcome that was already decided wins.

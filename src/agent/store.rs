@@ -297,6 +297,9 @@ impl Store {
     }
 
     /// Waits for the item at the front of a queue, and takes it. A timeout or a cancel takes nothing.
+    ///
+    /// If the coordinator is out of reach during a cancel, an item that it hands out meanwhile is put at the back
+    /// once it can be reached.
     pub fn pop(&self, queue: impl AsRef<str>, timeout: Duration) -> Result<Vec<u8>> {
         let queue = self.key(queue)?;
         pop(self.call(timeout)?, queue, timeout)
@@ -313,7 +316,13 @@ impl Store {
     /// Takes the item at the front of a queue, or returns `None` if it is empty.
     pub fn try_pop(&self, queue: impl AsRef<str>) -> Result<Option<Vec<u8>>> {
         let queue = self.key(queue)?;
-        if_present(self.ask(Request::TryPop { queue }, &[]))
+        let mut call = self.call(self.sessions.request_timeout)?;
+        let request = Request::TryPop {
+            queue: queue.clone(),
+        };
+        let outcome = call.ask(request, &[]);
+        give_back_late_item(call, queue);
+        if_present(outcome.map(|response| response.payload))
     }
 
     /// How many items a queue holds.
@@ -364,6 +373,13 @@ impl Store {
         LockGuard::acquire(&self.sessions, self.key(name)?, timeout)
     }
 
+    /// The coordinator's limits and timeouts.
+    #[cfg(feature = "cli")]
+    pub(crate) fn params(&self) -> Result<crate::protocol::SessionParams> {
+        let call = self.call(self.sessions.request_timeout)?;
+        Ok(call.session().params().clone())
+    }
+
     /// Who holds a lock at this moment, or `None` if it is free.
     #[cfg(feature = "cli")]
     pub(crate) fn lock_holder(&self, name: &str) -> Result<Option<crate::protocol::LockHolder>> {
@@ -383,7 +399,24 @@ fn get(mut call: Call, key: String, timeout: Duration) -> Result<Vec<u8>> {
 
 fn pop(mut call: Call, queue: String, timeout: Duration) -> Result<Vec<u8>> {
     let timeout = call.rest_of(timeout);
-    Ok(call.wait(Request::Pop { queue, timeout }, &[])?.payload)
+    let request = Request::Pop {
+        queue: queue.clone(),
+        timeout,
+    };
+    let outcome = call.wait(request, &[]);
+    give_back_late_item(call, queue);
+    Ok(outcome?.payload)
+}
+
+/// A pop that was given up before the coordinator could say so may have taken an item, which nobody would get.
+fn give_back_late_item(call: Call, queue: String) {
+    call.settle(|outcome, mut call| {
+        if let Ok(item) = outcome
+            && let Err(cause) = call.ask(Request::Push { queue }, &[&item.payload])
+        {
+            crate::logging::error!("an item that a cancelled pop took is lost: {cause}");
+        }
+    });
 }
 
 fn if_present(outcome: Result<Vec<u8>>) -> Result<Option<Vec<u8>>> {

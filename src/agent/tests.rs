@@ -89,7 +89,11 @@ fn a_welcome_of_another_version_is_refused() {
         std::io::Write::write_all(&mut socket, &welcome(3)).unwrap();
         socket
     });
-    let refusal = Store::connect(address).unwrap_err().to_string();
+    let refusal = Store::builder(address)
+        .no_auth(true)
+        .connect()
+        .unwrap_err()
+        .to_string();
     for words in [
         "speaks version 2",
         "coordinator version 3",
@@ -113,7 +117,7 @@ fn with_frozen_coordinator(body: impl FnOnce(&Store)) {
             socket
         })
     });
-    body(&Store::connect(address).unwrap());
+    body(&Store::builder(address).no_auth(true).connect().unwrap());
     drop(server);
 }
 

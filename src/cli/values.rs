@@ -7,18 +7,27 @@ use std::os::unix::ffi::OsStringExt;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 
-use crate::text::Printable;
+use crate::Store;
+use crate::error::{Result, error};
+use crate::text::{Printable, show_size};
 
-/// Just past the largest limit that a coordinator can have, so that an endless input is refused.
-const STDIN_BYTES: u64 = (1 << 30) + 1;
-
-/// The argument, or else all of standard input.
-pub fn given_or_stdin(argument: Option<OsString>) -> io::Result<Vec<u8>> {
+/// The argument, or else standard input, which is read no further than the store's limit on a value.
+pub fn given_or_stdin(argument: Option<OsString>, store: &Store) -> Result<Vec<u8>> {
     if let Some(value) = argument {
         return Ok(value.into_vec());
     }
+    let limit = store.params()?.value_bytes;
     let mut value = Vec::new();
-    io::stdin().take(STDIN_BYTES).read_to_end(&mut value)?;
+    io::stdin()
+        .take(limit.saturating_add(1))
+        .read_to_end(&mut value)?;
+    if value.len() as u64 > limit {
+        return Err(error!(
+            ResourceExhausted,
+            "standard input is past the limit of {} on a value (--max-value)",
+            show_size(limit)
+        ));
+    }
     Ok(value)
 }
 

@@ -23,6 +23,9 @@ pub fn read(vars: &Vars) -> Result<Option<Launch>> {
     };
     let rank = vars.required_number("SLURM_PROCID", marker)?;
     let size = vars.required_number("SLURM_STEP_NUM_TASKS", marker)?;
+    if size == 1 && is_batch_script(vars, size)? {
+        refuse_batch_script(vars)?;
+    }
     if rank == 0 && size > 1 {
         if is_batch_script(vars, size)? {
             refuse_batch_script(vars)?;

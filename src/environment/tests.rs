@@ -118,6 +118,17 @@ fn our_own_variables_beat_a_launchers() {
 }
 
 #[test]
+fn a_batch_script_that_a_step_of_one_has_sent_is_refused() {
+    let left_over = "SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NUM_NODES=1 SLURM_GTIDS=0";
+    let refusal = plan(&[BATCH_SCRIPT, left_over]).err().unwrap();
+    assert!(
+        refusal.message().contains("this is the batch script"),
+        "{refusal}"
+    );
+    assert!(plan(&[BATCH_SCRIPT, left_over, "SLURM_NTASKS=1"]).is_ok());
+}
+
+#[test]
 fn each_launcher_is_read_even_inside_slurm() {
     for (launcher, local_rank) in [(OPEN_MPI_4, 1), (OPEN_MPI_5, 2), (MPICH, 1), (TORCHRUN, 1)] {
         for outer in ["", OUTER_STEP, BATCH_SCRIPT] {

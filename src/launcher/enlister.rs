@@ -16,8 +16,6 @@ use crate::{Code, Coordinator, Error, Result, StoreBuilder, interruptible};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
-/// Long enough for the coordinator to give up on a predecessor that has frozen, on its default settings.
-const WAIT_FOR_NAME: Duration = Duration::from_secs(15);
 
 /// How this host gets into the job.
 pub struct Enlister {
@@ -51,6 +49,7 @@ impl Enlister {
     ) -> Result<Connection> {
         let began = Instant::now();
         let mut has_warned = false;
+        let mut wait_for_name = Duration::ZERO;
         loop {
             let connect = || match own {
                 Some(coordinator) => Ok(coordinator.store()),
@@ -60,7 +59,12 @@ impl Enlister {
             let ending = self.ending_signal.clone();
             let enlisted = interruptible(
                 move || heard.try_iter().any(|signal| is_the_end(signal, &ending)),
-                || Host::enlist(connect()?, self.offer.clone()),
+                || {
+                    let store = connect()?;
+                    // The coordinator gives up on a predecessor that has frozen within its heartbeat timeout.
+                    wait_for_name = (store.params()?.heartbeat_timeout / 2).saturating_mul(3);
+                    Host::enlist(store, self.offer.clone())
+                },
             );
             let refusal = match enlisted {
                 Ok(host) => return Connection::start(host, self.offer.tasks),
@@ -68,7 +72,7 @@ impl Enlister {
                 Err(error) => error,
             };
             if refusal.code() != Code::AlreadyExists
-                || began.elapsed() >= WAIT_FOR_NAME.min(self.timeout)
+                || began.elapsed() >= wait_for_name.min(self.timeout)
             {
                 return Err(refusal);
             }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
@@ -60,9 +60,22 @@ impl HistoryFile {
         })
     }
 
-    /// Leaves out what an earlier coordinator on the same state directory has written.
+    /// Leaves out what an earlier coordinator on the same state directory has written. One that was killed may
+    /// have saved entries that it never wrote.
     pub fn skip_restored(&mut self, coordinator: &Coordinator) {
         self.last_id = coordinator.last_inherited_entry();
+        let mut inherited = coordinator.history_after(0);
+        inherited.retain(|entry| entry.id <= self.last_id);
+        let (Some(first), Some(tail)) = (inherited.first(), read_tail(&self.path)) else {
+            return;
+        };
+        let written = tail.lines().rev().find_map(stamp);
+        let is_written = |entry: &&HistoryEntry| stamp(&entry.to_json()) == written;
+        self.last_id = inherited
+            .iter()
+            .rev()
+            .find(is_written)
+            .map_or(first.id - 1, |it| it.id);
     }
 
     /// Passes on the entries that are new. It never waits.
@@ -96,6 +109,24 @@ impl HistoryFile {
             ));
         }
     }
+}
+
+/// The id and the time of an entry's line. Its count may rise after it is written.
+fn stamp(line: &str) -> Option<(u64, String)> {
+    let entry: serde_json::Value = serde_json::from_str(line).ok()?;
+    Some((entry["id"].as_u64()?, entry["time"].as_str()?.to_owned()))
+}
+
+/// Enough of a file's end for a whole line. Returns `None` for a pipe or a device.
+fn read_tail(path: &Path) -> Option<String> {
+    let length = path.metadata().ok().filter(|found| found.is_file())?.len();
+    let mut tail = vec![0; length.min(128 << 10) as usize];
+    let start = length - tail.len() as u64;
+    File::open(path)
+        .ok()?
+        .read_exact_at(&mut tail, start)
+        .ok()?;
+    Some(String::from_utf8_lossy(&tail).into_owned())
 }
 
 fn append(mut file: File, path: &Path, entries: Receiver<HistoryEntry>) {

@@ -205,7 +205,7 @@ impl<A: Wire, B: Wire> Wire for (A, B) {
 /// Encodes a struct as the listed fields, in that order.
 ///
 /// The fields after `optional` are left out together if all have their defaults, so such a record must end
-/// its message. The field after `left out` is never encoded.
+/// its message. The fields after `left out` are never encoded.
 macro_rules! record {
     ($name:ident: $($field:ident),+; optional: $($optional:ident),+) => {
         impl $crate::protocol::Wire for $name {
@@ -229,14 +229,14 @@ macro_rules! record {
             }
         }
     };
-    ($name:ident: $($field:ident),+ $(; left out: $unsent:ident)?) => {
+    ($name:ident: $($field:ident),+ $(; left out: $($unsent:ident),+)?) => {
         impl $crate::protocol::Wire for $name {
             fn put(&self, out: &mut Vec<u8>) {
                 $($crate::protocol::Wire::put(&self.$field, out);)+
             }
 
             fn take(input: &mut &[u8]) -> $crate::Result<$name> {
-                Ok($name { $($field: $crate::protocol::Wire::take(input)?,)+ $($unsent: Default::default())? })
+                Ok($name { $($field: $crate::protocol::Wire::take(input)?,)+ $($($unsent: Default::default()),+)? })
             }
         }
     };

@@ -24,7 +24,7 @@ pub struct Policy {
     pub connect_timeout: Duration,
     /// How long tasks have to checkpoint and exit after SIGTERM. 30 s by default.
     pub preempt_grace: Duration,
-    /// The exit status of a task or a host that was preempted, if it is not 0.
+    /// The exit status of a task or a host that was preempted. 75 by default, and `None` stands for 0.
     pub preempt_status: Option<u8>,
     /// Whether the tasks were written for torchrun.
     pub torch: bool,
@@ -44,7 +44,7 @@ impl Policy {
             max_restarts: 0,
             connect_timeout: CONNECT_TIMEOUT,
             preempt_grace: Duration::from_secs(30),
-            preempt_status: None,
+            preempt_status: Some(75),
             torch: false,
             is_standalone: false,
         }
@@ -67,8 +67,19 @@ pub struct Offer {
     pub job: Option<u64>,
     /// Its tasks by job, if it has said. They travel beside the offer.
     pub(crate) jobs: Vec<(String, usize)>,
+    /// Which job it means to join, if it has said. This travels with them.
+    pub(crate) identity: Option<JobIdentity>,
 }
-record!(Offer: name, tasks, order, holds_coordinator, job; left out: jobs);
+record!(Offer: name, tasks, order, holds_coordinator, job; left out: jobs, identity);
+
+/// What tells one job from another, on a coordinator whose token both have.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct JobIdentity {
+    pub run_id: String,
+    /// A fingerprint of the tasks' command, which counts if the run id is empty.
+    pub command: u64,
+}
+record!(JobIdentity: run_id, command);
 
 impl Offer {
     /// That of a host with no launcher and no coordinator, whose tasks are all of the job `worker`.
@@ -81,6 +92,7 @@ impl Offer {
             holds_coordinator: false,
             job: None,
             jobs: Vec::new(),
+            identity: None,
         }
     }
 

@@ -3,6 +3,7 @@
 mod codec;
 mod common;
 mod control;
+mod fingerprint;
 mod frame;
 mod handshake;
 mod reply;
@@ -20,6 +21,7 @@ pub use codec::{Wire, decode, encode};
 pub(crate) use codec::{choice, record};
 pub use common::decode_topology;
 pub use control::{Heartbeat, HeartbeatResponse, OpenSection, RequestId, Span};
+pub use fingerprint::fingerprint;
 pub use frame::{
     CHECK_STEP, FrameReader, append_frame, frame_head, listed_keys, small_frame, write_frame,
 };

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::codec::choice;
-use super::hosts::{Offer, Report};
+use super::hosts::{JobIdentity, Offer, Report};
 use crate::cluster::layout::Layout;
 use crate::cluster::ranks::RankSet;
 use crate::cluster::task::TaskId;
@@ -164,6 +164,7 @@ pub enum Request {
         offer: Offer,
         ip: IpAddr,
         jobs: Vec<(String, usize)>,
+        identity: Option<JobIdentity>,
     },
     /// The reply's payload is the order.
     NextOrder,
@@ -218,7 +219,7 @@ choice!(Request, "request":
     0x50 => Enlist { offer, ip },
     0x51 => NextOrder,
     0x52 => HostReport { report },
-    0x53 => EnlistJobs { offer, ip, jobs },
+    0x53 => EnlistJobs { offer, ip, jobs, identity },
 );
 
 impl Request {
@@ -226,7 +227,12 @@ impl Request {
     pub fn enlist(mut offer: Offer, ip: IpAddr) -> Request {
         match std::mem::take(&mut offer.jobs) {
             jobs if jobs.is_empty() => Request::Enlist { offer, ip },
-            jobs => Request::EnlistJobs { offer, ip, jobs },
+            jobs => Request::EnlistJobs {
+                identity: offer.identity.take(),
+                offer,
+                ip,
+                jobs,
+            },
         }
     }
 

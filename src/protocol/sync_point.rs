@@ -35,6 +35,8 @@ pub struct SyncPoints {
     points: BTreeSet<u64>,
     /// The most notices that the coordinator has said there are.
     confirmed_notices: u64,
+    /// The task is shutting down, and takes no more steps.
+    has_finished: bool,
 }
 
 impl SyncPoints {
@@ -55,6 +57,10 @@ impl SyncPoints {
     /// Whether this task has given a notice that the coordinator has yet to confirm.
     pub fn has_unconfirmed_notice(&self) -> bool {
         self.proposal.notice > self.confirmed_notices
+    }
+
+    pub fn finish(&mut self) {
+        self.has_finished = true;
     }
 
     /// Takes on the points that were agreed before this task joined.
@@ -79,6 +85,10 @@ impl SyncPoints {
     pub fn give_notice(&mut self) -> bool {
         if self.awaiting_step {
             return false;
+        }
+        // How far it had come must not keep those that are still at work from stopping sooner.
+        if self.has_finished {
+            self.next_step = 0;
         }
         self.proposal = Proposal {
             notice: self.proposal.notice.saturating_add(1),

@@ -1,5 +1,6 @@
 //! A coordinator's settings.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::TcpListener;
 use std::path::PathBuf;
@@ -16,6 +17,7 @@ use crate::front::capacity::Capacity;
 use crate::front::gate::Gate;
 use crate::front::listen;
 use crate::limits::{self, Limits};
+use crate::protocol::fingerprint;
 use crate::protocol::hosts::Policy;
 use crate::protocol::token::Token;
 use crate::settings::{Access, Timeouts};
@@ -359,6 +361,14 @@ impl CoordinatorBuilder {
         Ok(Layout::default())
     }
 
+    fn fingerprint_of_presets(&self) -> Option<u64> {
+        let sorted = BTreeMap::from_iter(self.presets.iter().map(|(key, value)| (key, value)));
+        let parts = sorted
+            .iter()
+            .flat_map(|(key, value)| [key.as_bytes(), value]);
+        (!sorted.is_empty()).then(|| fingerprint(parts))
+    }
+
     fn config(&self) -> Result<Config> {
         let layout = self.layout()?;
         // Hosts have yet to say which jobs there are.
@@ -391,6 +401,7 @@ impl CoordinatorBuilder {
             devices_timeout: self.devices_timeout,
             single_generation: self.single_generation,
             protection: Protection::default(),
+            presets: self.fingerprint_of_presets(),
         })
     }
 }

@@ -228,6 +228,10 @@ impl Committer {
         #[cfg(test)]
         _shared.disk_fault.lock().take().map_or(Ok(()), Err)?;
         let is_refusing = self.failed_at.is_some();
+        // Once writes to the store are refused, the rest may go on, or the job would hang.
+        if !is_refusing {
+            self.directory.check_is_present()?;
+        }
         self.database.commit(writes, is_refusing).or_else(|_| {
             self.database.shrink();
             self.database.commit(writes, is_refusing)
@@ -298,7 +302,7 @@ impl Committer {
             return;
         }
         self.database.shrink();
-        if self.directory.take_reserve() {
+        if self.directory.check_is_present().is_ok() && self.directory.take_reserve() {
             self.failed_at = None;
             shared.core.lock().commits.refusal = None;
             logging::warn!("the state directory has room again, so writes are taken");

@@ -111,6 +111,7 @@ fn config(layout: Layout) -> Config {
         devices_timeout: None,
         single_generation: false,
         protection: Default::default(),
+        presets: None,
         started_at: std::time::UNIX_EPOCH,
     }
 }

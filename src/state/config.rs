@@ -36,6 +36,8 @@ pub struct Config {
     /// Refuses to form a second time.
     pub single_generation: bool,
     pub protection: Protection,
+    /// A fingerprint of the keys that are set at the start, if there are any.
+    pub presets: Option<u64>,
 }
 
 impl Config {
@@ -138,6 +140,7 @@ impl Config {
             devices_timeout: None,
             single_generation: false,
             protection: Protection::default(),
+            presets: None,
         }
     }
 }

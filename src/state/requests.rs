@@ -129,9 +129,20 @@ impl State {
                 Ok(Step::Done(Answer::done()))
             }
             Request::Enlist { offer, ip } => self.enlist(caller, offer, ip),
-            Request::EnlistJobs { offer, ip, jobs } => {
-                self.enlist(caller, Offer { jobs, ..offer }, ip)
-            }
+            Request::EnlistJobs {
+                offer,
+                ip,
+                jobs,
+                identity,
+            } => self.enlist(
+                caller,
+                Offer {
+                    jobs,
+                    identity,
+                    ..offer
+                },
+                ip,
+            ),
             Request::NextOrder => self.serve_host(|hosts, _| hosts.next_order(call)),
             Request::HostReport { report } => {
                 self.serve_host(|hosts, context| hosts.take_report(context, call.client, report))?;

@@ -106,7 +106,10 @@ impl State {
                 self.ask_hosts(|hosts, _| hosts.look_again());
                 self.output.events.push(Event::Ended(Ok(())));
             }
-            Change::Notice { members } => self.notify.extend(members),
+            Change::Notice { members } => {
+                self.notify.extend(members);
+                self.ask_hosts(|hosts, _| hosts.take_notice());
+            }
             Change::SyncPoint { step, members } => {
                 self.notify.extend(members);
                 self.ask_hosts(|hosts, _| hosts.take_sync_point(step));

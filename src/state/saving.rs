@@ -38,9 +38,10 @@ struct Job {
     heartbeat_timeout: Duration,
     calls_in_flight: usize,
     protection: Protection,
+    presets: Option<u64>,
 }
 record!(Job: incarnation, run_id, jobs, recoverable, has_hosts, heartbeat_timeout, calls_in_flight;
-    optional: protection);
+    optional: protection, presets);
 
 struct Counts {
     /// By the awake clock, which goes on from here.
@@ -68,6 +69,7 @@ impl Job {
             heartbeat_timeout: config.heartbeat_timeout,
             calls_in_flight: config.limits.calls_in_flight,
             protection: config.protection,
+            presets: config.presets,
         }
     }
 
@@ -102,6 +104,16 @@ impl Job {
                     "it is another job's, or a setting has changed: its {name} is {theirs}, and this coordinator's is {ours}"
                 ));
             }
+        }
+        if self
+            .presets
+            .zip(ours.presets)
+            .is_some_and(|(theirs, ours)| theirs != ours)
+        {
+            return Err(error!(
+                InvalidArgument,
+                "it is another job's: it began with other keys (--set), and its store would hide this coordinator's"
+            ));
         }
         ours.protection.check_matches(self.protection)
     }
@@ -270,6 +282,7 @@ impl State {
         let job: Job = records.take_only(Kind::Job)?;
         job.check_is(&Job::of(&config))?;
         config.incarnation = job.incarnation;
+        config.presets = config.presets.or(job.presets);
         if !job.jobs.is_empty() {
             config.layout = Layout::new(job.jobs)?;
         }

@@ -2,12 +2,13 @@
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{self, Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::error::{Result, error};
+use crate::sys::mounts::{Mount, mount_of};
 use crate::transport::deadline::Deadline;
 use crate::transport::fork::Listed;
 use crate::transport::interrupt;
@@ -28,6 +29,8 @@ const LOCK_INTERVAL: Duration = Duration::from_millis(50);
 /// It is locked until this is dropped, or the process ends. A process that is frozen keeps it.
 pub struct Directory {
     path: PathBuf,
+    /// The program may change its working directory.
+    absolute: PathBuf,
     lock: Listed<File>,
 }
 
@@ -56,6 +59,7 @@ impl Directory {
             .create(path)
             .map_err(unusable)?;
         check_is_ours(path).map_err(unusable)?;
+        mount_of(path).map_or(Ok(()), |mount| check_mount(&mount))?;
         let lock = Listed::new(private_file(&path.join(LOCK)).map_err(unusable)?);
 
         let try_lock = |until: Instant| match lock.try_lock() {
@@ -90,6 +94,7 @@ impl Directory {
             }
         }
         Ok(Directory {
+            absolute: path::absolute(path).map_err(unusable)?,
             path: path.to_owned(),
             lock,
         })
@@ -97,6 +102,16 @@ impl Directory {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Fails if a successor would not find what is written from now on.
+    pub fn check_is_present(&self) -> Result<()> {
+        let id = |file: fs::Metadata| (file.dev(), file.ino());
+        let named = fs::metadata(self.absolute.join(LOCK)).map(id).ok();
+        if named == Some(id(self.lock.metadata()?)) && self.absolute.join(DATABASE).exists() {
+            return Ok(());
+        }
+        Err(error!(Unavailable, "it has been removed or moved"))
     }
 
     /// The root of a volume may be another user's. The files are private all the same.
@@ -127,6 +142,39 @@ impl Directory {
     }
 }
 
+/// Refuses a file system whose locks do not hold between hosts, since two coordinators could then serve at once.
+fn check_mount(mount: &Mount) -> Result<()> {
+    const OBJECT_STORES: [&str; 6] = [
+        "s3fs",
+        "gcsfuse",
+        "mountpoint-s3",
+        "goofys",
+        "rclone",
+        "blobfuse",
+    ];
+    const LOCAL_LOCKS: [&str; 5] = [
+        "nolock",
+        "localflock",
+        "local_lock=all",
+        "local_lock=flock",
+        "local_lock=posix",
+    ];
+    let is_named = |name: &str| mount.kind.contains(name) || mount.source.starts_with(name);
+    let fault = if mount.kind == "nfs" && !mount.options.contains("vers=4") {
+        "NFS before version 4".to_owned()
+    } else if mount.kind.starts_with("fuse") && OBJECT_STORES.into_iter().any(is_named) {
+        "an object store".to_owned()
+    } else if let Some(option) = mount.options.split(',').find(|it| LOCAL_LOCKS.contains(it)) {
+        format!("a mount with {option}")
+    } else {
+        return Ok(());
+    };
+    Err(error!(
+        InvalidArgument,
+        "it is on {fault}, whose locks would let two coordinators serve at once; use a local disk, or NFSv4 with locks"
+    ))
+}
+
 /// A mistyped path must not make somebody's home the coordinator's.
 fn check_is_ours(path: &Path) -> io::Result<()> {
     let mut foreign = None;
@@ -153,6 +201,30 @@ fn check_is_ours(path: &Path) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_mount_whose_locks_are_local_is_refused() {
+        for (line, is_safe) in [
+            ("ext4 /dev/sda rw", true),
+            ("nfs4 n1:/x rw,vers=4.2,local_lock=none", true),
+            ("lustre n1:/x rw,flock", true),
+            ("fuse.ceph-fuse ceph-fuse rw", true),
+            ("nfs n1:/x rw,vers=3", false),
+            ("nfs4 n1:/x rw,vers=4.2,local_lock=flock", false),
+            ("lustre n1:/x rw,localflock", false),
+            ("fuse.gcsfuse bucket rw", false),
+            ("fuse mountpoint-s3 rw", false),
+        ] {
+            let fields = Vec::from_iter(line.split(' ').map(str::to_owned));
+            let [kind, source, options] = fields.try_into().unwrap();
+            let verdict = check_mount(&Mount {
+                kind,
+                source,
+                options,
+            });
+            assert_eq!(verdict.is_ok(), is_safe, "{line}");
+        }
+    }
 
     #[test]
     fn a_copy_of_the_descriptor_does_not_keep_the_directory() {

@@ -7,6 +7,7 @@ pub mod descendants;
 #[cfg(feature = "cli")]
 pub mod descriptors;
 pub mod memory;
+pub mod mounts;
 pub mod private;
 mod processes;
 #[cfg(feature = "cli")]

@@ -37,9 +37,12 @@ fn answering(bytes: Vec<u8>) -> SocketAddr {
 
 #[test]
 fn every_connection_needs_the_token() {
-    let (guarded, open) = (serve(tasks(1).token("secret\r\n")), serve(tasks(1)));
+    let (guarded, open) = (
+        serve(tasks(1).token("secret\r\n")),
+        serve(tasks(1).no_auth(true)),
+    );
     fails(
-        Agent::builder(guarded.address(), 0).connect(),
+        Agent::builder(guarded.address(), 0).no_auth(true).connect(),
         Unauthenticated,
         &["needs a token"],
     );
@@ -99,30 +102,36 @@ fn the_token_is_never_sent_and_a_proof_cannot_be_played_back() {
 }
 
 #[test]
-fn only_loopback_goes_without_a_token() {
+fn a_short_token_stays_on_loopback() {
+    let short = || tasks(1).token("secret");
+    let advice = &["beyond loopback", "has 6", "coordinator token"];
+    fails(short().bind("0.0.0.0:0"), InvalidArgument, advice);
     fails(
-        tasks(1).bind("0.0.0.0:0"),
+        short().tls(false).bind("0.0.0.0:0"),
         InvalidArgument,
-        &["coordinator token", "--no-auth"],
+        advice,
     );
+    let listener = TcpListener::bind("0.0.0.0:0").unwrap();
+    fails(short().listen(listener), InvalidArgument, advice);
     fails(
-        tasks(1).listen(TcpListener::bind("0.0.0.0:0").unwrap()),
+        short().http("[::]:0").bind("127.0.0.1:0"),
         InvalidArgument,
-        &["without a token"],
+        advice,
     );
+}
+
+#[test]
+fn with_no_settings_a_coordinator_admits_only_its_own_user() {
+    let coordinator = serve(tasks(1));
+    let client = || Store::builder(coordinator.address());
+    client().connect().unwrap();
+    client().token(default_token()).connect().unwrap();
+    let advice = &["not the coordinator's", "~/.coordinator-token"];
+    fails(client().token(TOKEN).connect(), Unauthenticated, advice);
     fails(
-        tasks(1).http("[::]:0").bind("127.0.0.1:0"),
-        InvalidArgument,
-        &["without a token"],
-    );
-    assert!(
-        tasks(1)
-            .no_auth(true)
-            .bind("0.0.0.0:0")
-            .unwrap()
-            .address()
-            .ip()
-            .is_unspecified()
+        client().no_auth(true).connect(),
+        Unauthenticated,
+        &["needs a token"],
     );
 }
 
@@ -154,14 +163,13 @@ fn both_address_families_work() {
     .shutdown()
     .unwrap();
 
-    let dual = tasks(1).token("secret").bind("[::]:0").unwrap();
+    let dual = tasks(1).bind("[::]:0").unwrap();
     let has_ipv6 = TcpListener::bind("[::1]:0").is_ok();
     for host in ["127.0.0.1", " tcp://localhost", "[::1]"]
         .into_iter()
         .take(2 + usize::from(has_ipv6))
     {
         Store::builder(format!("{host}:{}", dual.address().port()))
-            .token("secret")
             .connect()
             .unwrap()
             .increment("n", 1)

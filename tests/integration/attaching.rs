@@ -37,16 +37,15 @@ fn entries(scratch: &Scratch) -> Vec<PathBuf> {
 }
 
 #[test]
-fn with_no_address_a_command_finds_the_default_or_else_the_only_run() {
+fn with_no_address_a_command_finds_the_only_run_or_else_the_default() {
     let Ok(default_port) = TcpListener::bind("127.0.0.1:7470") else {
         return skip("another program has the default port");
     };
     let scratch = Scratch::new();
     let get = |code| output(within(&scratch, "get k"), code);
-    let (_first, first) = start_run(&scratch, "--set k=first");
-    let default = tasks(1).set("k", "default").listen(default_port).unwrap();
+    let _default = tasks(1).set("k", "default").listen(default_port).unwrap();
     assert_eq!(get(0), "default\n");
-    drop(default);
+    let (_first, first) = start_run(&scratch, "--set k=first");
     assert_eq!(get(0), "first\n");
 
     let earlier = entries(&scratch);

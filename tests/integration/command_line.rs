@@ -84,7 +84,7 @@ fn bad_input_names_its_cause() {
             "\"lots\" is not a size",
         ),
         ("serve --tasks 1 --bind nowhere:port", 2, "not an address"),
-        ("serve --tasks 1 --bind 0.0.0.0:0", 2, "coordinator token"),
+        ("serve --tasks 1 --tls --no-tls", 2, "cannot be used with"),
         (
             "serve --tasks 1 --token-file /no/such/file",
             2,

@@ -225,9 +225,14 @@ fn a_leader_that_other_hosts_cannot_reach_says_so_when_it_gives_up() {
             ("MASTER_ADDR", "localhost"),
         ])
         .env("MASTER_PORT", std::process::id().to_string())
+        .env("COORDINATOR_TOKEN", "short")
         .env("COORDINATOR_CONNECT_TIMEOUT", "2s");
     has(
         &output(leader, 1),
-        &["worker:1", "COORDINATOR_TOKEN_FILE is not set"],
+        &[
+            "worker:1",
+            "only tasks on this host can join",
+            "at least 32",
+        ],
     );
 }

@@ -95,7 +95,7 @@ fn the_root_cause_outlasts_a_restart_and_a_watch_misses_nothing() {
         ],
     );
 
-    let headers = "Authorization: Bearer secret\r\n";
+    let headers = &as_viewer("secret");
     has(
         &http(coordinator.http_address().unwrap(), "GET /metrics", headers),
         &[

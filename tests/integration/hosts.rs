@@ -479,7 +479,6 @@ fn mistakes_are_refused_at_once() {
         ("run --nodes 2 true", 2, "needs -n"),
         (&format!("run --join {address} true"), 2, "needs -n"),
         ("run --nodes 2 -n ps=1,ps=2 true", 2, "is given twice"),
-        ("run --nodes 2 -n 1 --bind 0.0.0.0:0 true", 2, "token"),
         ("run -n 1 --check true true", 2, "--check needs --nodes"),
         (
             "serve -n 1 --max-restarts 1",

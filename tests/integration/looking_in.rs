@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::OpenOptionsExt;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use coordination_service::{Agent, Code, viewer_key};
 use rustix::pty;
 use serde_json::{Value, json};
@@ -149,12 +150,13 @@ fn the_pages_are_read_only_and_follow_the_token() {
     );
     has(&get("GET /healthz", ""), &["200 OK"]);
     for page in ["GET /", "GET /metrics", "GET /status.json?fresh"] {
-        has(&get(page, ""), &["401", "WWW-Authenticate"]);
+        has(&get(page, "Accept: */*\r\n"), &["401", "WWW-Authenticate"]);
         has(&get(page, "Authorization: Bearer guess\r\n"), &["401"]);
-        // This is "any:secret".
+        has(&get(page, "Authorization: Bearer secret\r\n"), &["401"]);
+        let basic = BASE64_STANDARD.encode(format!("any:{}", viewer_key("secret").unwrap()));
         for response in [
             get(page, &viewer),
-            get(page, "Authorization: Basic YW55OnNlY3JldA==\r\n"),
+            get(page, &format!("Authorization: Basic {basic}\r\n")),
         ] {
             assert!(
                 response.starts_with("HTTP/1.1 200") && !response.contains("private value"),

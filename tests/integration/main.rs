@@ -13,6 +13,8 @@ mod collectives;
 #[cfg(feature = "cli")]
 mod command_line;
 #[cfg(feature = "cli")]
+mod defaults;
+#[cfg(feature = "cli")]
 mod evicting;
 #[cfg(feature = "cli")]
 mod examples;

@@ -314,7 +314,11 @@ fn refusals_come_through_with_their_causes() {
     let upstream = |token| Store::builder(coordinator.address()).token(token);
     let relay = Relay::builder(upstream(TOKEN)).bind("127.0.0.1:0").unwrap();
     let task = |index| Agent::builder(relay.address(), index).run_id("ours");
-    fails(task(0).connect(), Code::Unauthenticated, &["needs a token"]);
+    fails(
+        task(0).no_auth(true).connect(),
+        Code::Unauthenticated,
+        &["needs a token"],
+    );
     fails(
         task(0).token("x").connect(),
         Code::Unauthenticated,
@@ -334,14 +338,20 @@ fn refusals_come_through_with_their_causes() {
     let refused = Store::builder(wrong.address()).token("wrong").connect();
     fails(refused, Code::Unauthenticated, &["its relay", "token"]);
     assert_eq!(wrong.refusal().unwrap().code(), Code::Unauthenticated);
-    let open = Relay::builder(Store::builder(coordinator.address())).bind("0.0.0.0:0");
-    fails(open, Code::InvalidArgument, &["without a token"]);
+    let open = Relay::builder(upstream("short")).bind("0.0.0.0:0");
+    fails(open, Code::InvalidArgument, &["at least 32"]);
+}
+
+/// Its welcomes carry no proof.
+fn open_relay_to(upstream: SocketAddr) -> Relay {
+    let builder = Relay::builder(Store::builder(upstream)).no_auth(true);
+    builder.bind("127.0.0.1:0").unwrap()
 }
 
 #[test]
 fn a_task_and_any_other_client_are_told_to_outlast_a_restart() {
-    let coordinator = serve(tasks(1));
-    let relay = relay_to(coordinator.address());
+    let coordinator = serve(tasks(1).no_auth(true));
+    let relay = open_relay_to(coordinator.address());
     // The range is the one that release 0.2.0 offers.
     let mut control = Raw::send(relay.address(), &hello([1, 2], 7, Some(0), None));
     let welcome = control.receive();
@@ -364,10 +374,10 @@ fn a_task_and_any_other_client_are_told_to_outlast_a_restart() {
 
 #[test]
 fn a_client_that_ignores_a_verdict_does_not_hold_up_a_stop() {
-    let coordinator = serve(tasks(1).heartbeat_timeout(ms(1000)));
+    let coordinator = serve(tasks(1).heartbeat_timeout(ms(1000)).no_auth(true));
     let proxy = Proxy::to(coordinator.address());
-    let rack = relay_to(proxy.address);
-    let relay = relay_to(rack.address());
+    let rack = open_relay_to(proxy.address);
+    let relay = open_relay_to(rack.address());
     let first = hello([2, 2], 7, Some(0), None);
     let (mut control, mut welcome) = (None, Vec::new());
     let mut dial = |hello: &[u8]| {
@@ -388,10 +398,7 @@ fn a_client_that_ignores_a_verdict_does_not_hold_up_a_stop() {
 }
 
 fn raw_link(coordinator: &Coordinator, id: u64) -> Raw {
-    let hello = hello([2, 2], id, None, Some(u32::MAX));
-    let mut link = Raw::send(coordinator.address(), &hello);
-    assert_eq!(link.receive()[0], 0x04);
-    link
+    Raw::welcomed(coordinator.address(), id, None, Some(u32::MAX))
 }
 
 #[test]
@@ -519,7 +526,7 @@ mod processes {
     #[test]
     fn a_host_comes_back_after_a_long_absence_of_its_racks_relay() {
         let host = |name: &str, options: &str| {
-            let mut run = coordinator(&format!("run -n 1 --no-auth {options} -- sh -c"));
+            let mut run = coordinator(&format!("run -n 1 {options} -- sh -c"));
             run.arg("echo at work; exec sleep 60");
             run.env("COORDINATOR_HOST", name);
             run
@@ -543,7 +550,7 @@ mod processes {
     fn the_command_ends_at_a_refusal_that_will_not_pass() {
         let (_server, upstream) = serve_process("--bind 127.0.0.1:0 -n 1", false);
         let relay = coordinator(&format!("relay --address {upstream} --bind 127.0.0.1:0"));
-        has(&output(relay, 1), &["needs a token"]);
+        has(&output(relay, 1), &["not the coordinator's"]);
     }
 
     #[test]

@@ -95,7 +95,14 @@ fn every_command_keeps_its_flags() {
 
 #[test]
 fn tasks_keep_their_variables() {
-    let varying = ["ADDRESS", "TOKEN", "MASTER_PORT", "PATH", "TMPDIR"];
+    let varying = [
+        "ADDRESS",
+        "TOKEN",
+        "TOKEN_FILE",
+        "MASTER_PORT",
+        "PATH",
+        "TMPDIR",
+    ];
     let mut facts = Facts::new();
     for options in [
         "-n ps=1,worker=2 --preempt-status 75 --tls",
@@ -175,7 +182,7 @@ impl Job {
     }
 
     fn page(&self, path: &str) -> String {
-        let password = format!("Authorization: Bearer {TOKEN}\r\n");
+        let password = as_viewer(TOKEN);
         let response = http(self.pages, &format!("GET {path}"), &password);
         response.split_once("\r\n\r\n").unwrap().1.to_owned()
     }

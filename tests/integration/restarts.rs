@@ -154,13 +154,16 @@ fn across_hosts_a_recoverable_task_is_replaced_alone_and_a_spare_takes_over_a_lo
 
 #[test]
 fn a_plain_run_takes_no_other_host_and_needs_no_spare_call() {
-    let mut job = Job::of(IDLE);
+    let job = Job::of(IDLE);
     let (mut run, address) = listening(job.host("a", "-n 1 --no-auth --max-calls 1"));
-    job.address = Some(address);
     run.expect("is 0/1");
-    assert!(job.status().hosts.is_empty());
+    let store = coordination_service::Store::builder(address).no_auth(true);
+    assert!(store.connect().unwrap().status().unwrap().hosts.is_empty());
     has(
-        &output(job.host("b", &format!("--join {address} -n 1")), 1),
+        &output(
+            job.host("b", &format!("--join {address} -n 1 --no-auth")),
+            1,
+        ),
         &["without --nodes"],
     );
     job.end();
@@ -174,7 +177,7 @@ fn the_history_names_a_task_that_died_of_sigterm() {
         let mut run = Running::start(job.host("a", &format!("-n 1 --history-file h {mode}")));
         run.expect("up");
         run.signal(Signal::TERM);
-        run.finish(1);
+        run.finish(75);
         has(
             &job.read("h"),
             &[

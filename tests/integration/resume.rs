@@ -91,7 +91,7 @@ fn a_resend_to_a_forgotten_client_is_unknown() {
     drop(control);
     call.until_closed();
     assert_eq!(
-        Raw::send(coordinator.address(), &hello([2, 2], 7, None, Some(0))).receive()[..2],
+        Raw::proving(coordinator.address(), &hello([2, 2], 7, None, Some(0))).1[..2],
         [0x05, Unknown as u8]
     );
 }

@@ -40,8 +40,8 @@ impl RawTask {
         let mut hello = hello([2, 2], 7, Some(0), Some(256));
         let attempts_last_byte = hello.len() - 2;
         hello[attempts_last_byte] = 0;
-        let mut candidate = Raw::send(self.coordinator.address(), &hello);
-        assert_eq!(candidate.receive()[0], WELCOME);
+        let (candidate, answer) = Raw::proving(self.coordinator.address(), &hello);
+        assert_eq!(answer[0], WELCOME);
         candidate
     }
 

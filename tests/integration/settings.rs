@@ -189,15 +189,22 @@ fn the_token_and_the_run_id() {
 
 #[test]
 fn no_auth() {
-    // No host has this address, so a coordinator that may leave loopback fails to bind it.
-    for command in ["serve -n 1", "relay --address 127.0.0.1:1"] {
-        let start = |flag| coordinator(&format!("{command} --bind 192.0.2.1:0 {flag}"));
-        let variable = |value| with(start(""), &[("COORDINATOR_NO_AUTH", value)]);
-        has(&output(variable("Off"), 2), &["token"]);
-        has(&output(variable("perhaps"), 2), &["COORDINATOR_NO_AUTH"]);
-        for allowed in [variable("1"), start("--no-auth")] {
-            has(&output(allowed, 1), &["os error 99"]);
-        }
+    let (_server, upstream) = server("--store-only --no-auth");
+    let variable = |command, value| with(command, &[("COORDINATOR_NO_AUTH", value)]);
+    let relay = coordinator(&format!("relay --address {upstream} --bind 127.0.0.1:0"));
+    let (_relay, near) = listening(variable(relay, "1"));
+    for address in [upstream, near] {
+        let list = |flag| coordinator(&format!("list --address {address} {flag}"));
+        has(
+            &output(variable(list(""), "Off"), 1),
+            &["give the client --no-auth"],
+        );
+        has(
+            &output(variable(list(""), "perhaps"), 2),
+            &["COORDINATOR_NO_AUTH"],
+        );
+        output(variable(list(""), "1"), 0);
+        output(list("--no-auth"), 0);
     }
 }
 

@@ -123,7 +123,8 @@ fn a_pause_does_not_count_against_the_request_timeout() {
 
 #[test]
 fn a_pause_does_not_count_against_a_handshake_or_a_half_read_frame() {
-    let (server, address) = server("--tasks 1 --handshake-timeout 2s --heartbeat-timeout 2s");
+    let (server, address) =
+        server("--tasks 1 --no-auth --handshake-timeout 2s --heartbeat-timeout 2s");
     let set = [&1u64.to_be_bytes()[..], &[0x20, 0], &text("k")].concat();
     let mut halves = [
         (Raw::send(address, &[]), hello([2, 2], 8, None, None), 0x04),

@@ -165,6 +165,7 @@ fn with_threads(limit: &str, scratch: &Scratch, tasks: usize) -> Command {
     output(command("install", &["-m", "755", BINARY, &copy]), 0);
     let mut serve = command("bash", &["-c", &script, &copy]);
     serve.uid(UNPRIVILEGED).gid(UNPRIVILEGED);
+    serve.env("COORDINATOR_TOKEN", crate::support::default_token());
     serve
 }
 

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use std::{fs, thread};
 
 use coordination_service::Code::*;
-use coordination_service::{Agent, Coordinator, CoordinatorBuilder, Store, StoreBuilder};
+use coordination_service::{Agent, Coordinator, CoordinatorBuilder, Relay, Store, StoreBuilder};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -183,7 +183,7 @@ fn both_ends_refuse_a_proxy_that_opens_the_session() {
 #[test]
 fn neither_end_falls_back() {
     let setting = &["uses TLS", "--tls", "COORDINATOR_TLS=1"];
-    let (encrypted, plain) = (serve(with_token()), serve(tasks(1).token(TOKEN)));
+    let (encrypted, plain) = (serve(with_token()), serve(tasks(1).token(TOKEN).tls(false)));
     fails(
         by_token(encrypted.address()).tls(false).connect(),
         Unauthenticated,
@@ -192,7 +192,7 @@ fn neither_end_falls_back() {
     fails(
         by_token(plain.address()).connect(),
         Unauthenticated,
-        setting,
+        &["uses TLS", "--no-tls", "COORDINATOR_TLS=0"],
     );
     let plain = Raw::send(encrypted.address(), &hello([2, 2], 7, None, None));
     has(&plain.until_closed(), setting);
@@ -214,12 +214,12 @@ fn a_token_that_stands_alone_must_be_long_and_right() {
         advice,
     );
     fails(
-        tasks(1).tls(true).bind("127.0.0.1:0"),
+        tasks(1).no_auth(true).tls(true).bind("127.0.0.1:0"),
         InvalidArgument,
         &["there is none"],
     );
     fails(
-        Store::builder(address).tls(true).connect(),
+        Store::builder(address).no_auth(true).tls(true).connect(),
         InvalidArgument,
         &["there is none"],
     );
@@ -331,7 +331,8 @@ fn a_client_says_at_once_that_its_coordinator_came_back_without_tls() {
     let scratch = Scratch::new();
     let (token, state) = (scratch.file("token", TOKEN), scratch.path("state"));
     let serve = |port: u16, tls: &str| {
-        let files = format!("--token-file {token} --state-dir {state}");
+        // A directory would refuse a coordinator with less TLS than it had.
+        let files = format!("--token-file {token} --state-dir {state}{tls}");
         // No other test binds this address, so the port stays free.
         listening(coordinator(&format!(
             "serve --store-only --bind 127.78.15.3:{port} {files} {tls}"
@@ -346,10 +347,31 @@ fn a_client_says_at_once_that_its_coordinator_came_back_without_tls() {
     let mut holder = Running::start(lock);
     holder.expect("held");
     drop(first);
-    let _second = serve(address.port(), "");
+    let _second = serve(address.port(), "--no-tls");
     for client in [&mut holder, &mut relay] {
         client.expect("this client uses TLS, and the coordinator does not");
     }
+}
+
+#[test]
+fn a_relay_does_not_drop_the_demand_for_certificates() {
+    let authority = Authority::new();
+    let own = authority.issue(HOST);
+    let coordinator = serve(with_certificate(&own).tls_ca(&authority.file));
+    let showing = |store: StoreBuilder| store.tls_cert(&own.cert).tls_key(&own.key);
+    let relay = || Relay::builder(showing(by_authority(&coordinator, &authority)));
+    let client = |relay: &Relay| Store::builder(relay.address()).tls_ca(&authority.file);
+
+    let lax = relay().bind("127.0.0.1:0").unwrap();
+    fails(client(&lax).connect(), Unauthenticated, &["certificate"]);
+    let strict = relay().tls_client_ca(&authority.file);
+    let strict = strict.bind("127.0.0.1:0").unwrap();
+    fails(client(&strict).connect(), Unauthenticated, &["certificate"]);
+    showing(client(&strict))
+        .connect()
+        .unwrap()
+        .set("k", "v")
+        .unwrap();
 }
 
 #[test]
@@ -454,8 +476,11 @@ fn the_pages_are_encrypted_only_with_a_certificate() {
     let coordinator = serve(builder.http("127.0.0.1:0"));
     let address = coordinator.http_address().unwrap();
     let (mut page, mut response) = (dial(address, &authority), Vec::new());
-    page.write_all(b"GET /status.json HTTP/1.1\r\n\r\n")
-        .unwrap();
+    let request = format!(
+        "GET /status.json HTTP/1.1\r\n{}\r\n",
+        as_viewer(&default_token())
+    );
+    page.write_all(request.as_bytes()).unwrap();
     // It ends without close_notify.
     let _ = page.read_to_end(&mut response);
     has(&String::from_utf8_lossy(&response), &["200 OK", "forming"]);
@@ -588,7 +613,7 @@ fn a_leader_hosts_its_coordinator_with_the_variables_settings() {
     alone.envs([("COORDINATOR_TLS", " Yes"), ("COORDINATOR_TOKEN", TOKEN)]);
     has(&output(alone, 0), &["did shutdown"]);
     let mut without_token = actor_command("shutdown");
-    without_token.env("COORDINATOR_TLS", "1");
+    without_token.envs([("COORDINATOR_TLS", "1"), ("COORDINATOR_NO_AUTH", "1")]);
     has(&output(without_token, 1), &["needs a token"]);
     let mut torn = actor_command("shutdown");
     torn.envs([("COORDINATOR_TLS", "0"), ("COORDINATOR_TLS_CA", "ca.pem")]);

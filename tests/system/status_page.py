@@ -3,6 +3,7 @@
 It needs Playwright, and takes unittest's arguments. If SCREENSHOTS names a directory, it leaves pictures there.
 """
 
+import hmac
 import json
 import os
 import re
@@ -27,6 +28,8 @@ COORDINATOR = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug
 TASKS = [sys.executable, str(Path(__file__).with_name("status_tasks.py"))]
 TRAIN = COORDINATOR.parent / "examples/train"
 TOKEN = "secret"
+# The pages' password, as PROTOCOL.md derives a proof.
+VIEWER_KEY = hmac.new(TOKEN.encode(), b"\x03", "sha256").hexdigest()
 HOSTILE = '<img src=x onerror="document.body.remove()">\'\x1b[2J'
 LONG_HOST = "gke-training-cluster-a3-highgpu-8g-pool-" + "0123456789abcdef" * 5 + ".internal"
 DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 360, "height": 740}
@@ -90,7 +93,7 @@ class Job:
         return json.loads(self.command("status", "--json"))
 
     def metrics(self) -> str:
-        request = urllib.request.Request(f"http://{self.http}/metrics", headers={"Authorization": f"Bearer {TOKEN}"})
+        request = urllib.request.Request(f"http://{self.http}/metrics", headers={"Authorization": f"Bearer {VIEWER_KEY}"})
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE) as reply:
             return reply.read().decode()
 
@@ -112,7 +115,7 @@ class PageTest(unittest.TestCase):
         page.on("request", lambda request: requests.append(request.url))
         self.addCleanup(lambda: self.assertEqual((errors, [url for url in requests if job.http not in url]), ([], [])))
         self.addCleanup(context.close)
-        page.goto(f"http://viewer:{TOKEN}@{job.http}/")
+        page.goto(f"http://viewer:{VIEWER_KEY}@{job.http}/")
         expect(page.locator("#store")).to_contain_text("keys")
         return page
 

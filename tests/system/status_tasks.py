@@ -16,7 +16,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "examples"))
 import client  # noqa: E402
 
-ADDRESS, TOKEN = os.environ["COORDINATOR_ADDRESS"], os.environ["COORDINATOR_TOKEN"]
+ADDRESS = os.environ["COORDINATOR_ADDRESS"]
+with open(os.environ["COORDINATOR_TOKEN_FILE"]) as file:
+    TOKEN = file.read().strip()
 client.TIMEOUT = (600_000_000).to_bytes(8, "big")
 
 

@@ -136,6 +136,13 @@ pub extern "C" fn coord_agent_leave(agent: Option<&coord_agent>) -> Option<Box<c
     attempt(|| agent_of(agent)?.leave())
 }
 
+/// Ends the agent of a recoverable task so that a replacement can take its place. That is no failure.
+#[must_use]
+#[unsafe(no_mangle)]
+pub extern "C" fn coord_agent_hand_over(agent: Option<&coord_agent>) -> Option<Box<coord_error>> {
+    attempt(|| agent_of(agent)?.hand_over())
+}
+
 /// Frees an agent. If it has neither shut down nor left, that fails the cluster, as an exit would.
 /// It waits for a failure callback that is running, and none runs afterwards.
 #[unsafe(no_mangle)]

@@ -38,6 +38,23 @@ fn group_of(group: Option<&coord_group>) -> Result<&Group> {
     Ok(&required(group, "group")?.inner)
 }
 
+/// Checks a round's arguments. If that fails, so does the round, or this task would skip its turn.
+fn checked<T>(group: &Group, name: &str, check: impl FnOnce() -> Result<T>) -> Result<T> {
+    check().inspect_err(|fault| group.fail_round(name, fault.message()))
+}
+
+fn reduction_of(reduction: coord_reduction) -> Result<Reduction> {
+    match reduction {
+        COORD_SUM => Ok(Reduction::Sum),
+        COORD_MIN => Ok(Reduction::Min),
+        COORD_MAX => Ok(Reduction::Max),
+        _ => Err(invalid(
+            "reduction",
+            "is not COORD_SUM, COORD_MIN or COORD_MAX",
+        )),
+    }
+}
+
 unsafe fn all_reduce<T: Number>(
     group: Option<&coord_group>,
     name: *const c_char,
@@ -46,21 +63,12 @@ unsafe fn all_reduce<T: Number>(
     reduction: coord_reduction,
     timeout: f64,
 ) -> Result<()> {
-    let reduction = match reduction {
-        COORD_SUM => Reduction::Sum,
-        COORD_MIN => Reduction::Min,
-        COORD_MAX => Reduction::Max,
-        _ => {
-            return Err(invalid(
-                "reduction",
-                "is not COORD_SUM, COORD_MIN or COORD_MAX",
-            ));
-        }
-    };
-    let name = unsafe { text(name, "name") }?;
-    let own = unsafe { array(values, count, "values") }?;
-    let combined =
-        group_of(group)?.all_reduce(name, own, reduction, seconds(timeout, "timeout")?)?;
+    let (group, name) = (group_of(group)?, unsafe { text(name, "name") }?);
+    let (own, reduction, timeout) = checked(group, name, || {
+        let own = unsafe { array(values, count, "values") }?;
+        Ok((own, reduction_of(reduction)?, seconds(timeout, "timeout")?))
+    })?;
+    let combined = group.all_reduce(name, own, reduction, timeout)?;
     // The caller's count bounds the writes, whatever the coordinator has sent.
     for (index, value) in combined.into_iter().take(count).enumerate() {
         unsafe { values.add(index).write(value) };
@@ -158,7 +166,28 @@ pub unsafe extern "C" fn coord_group_barrier(
     timeout: f64,
 ) -> Option<Box<coord_error>> {
     attempt(|| unsafe {
-        group_of(group)?.barrier(text(name, "name")?, seconds(timeout, "timeout")?)
+        let (group, name) = (group_of(group)?, text(name, "name")?);
+        group.barrier(name, checked(group, name, || seconds(timeout, "timeout"))?)
+    })
+}
+
+/// A barrier that also tells every member whether a task outside the group waits in `coord_agent_live_group`.
+/// If so, all should ask for a new live group to let it in.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coord_group_has_newcomers(
+    group: Option<&coord_group>,
+    name: *const c_char,
+    timeout: f64,
+    result: *mut bool,
+) -> Option<Box<coord_error>> {
+    attempt(|| unsafe {
+        let (group, name) = (group_of(group)?, text(name, "name")?);
+        let (result, timeout) = checked(group, name, || {
+            Ok((output(result, "result")?, seconds(timeout, "timeout")?))
+        })?;
+        *result = group.has_newcomers(name, timeout)?;
+        Ok(())
     })
 }
 
@@ -175,16 +204,13 @@ pub unsafe extern "C" fn coord_group_broadcast(
     result: *mut Option<Box<coord_bytes>>,
 ) -> Option<Box<coord_error>> {
     attempt(|| unsafe {
-        let result = output(result, "result")?;
-        let name = text(name, "name")?;
-        let timeout = seconds(timeout, "timeout")?;
-        let root = rank(root, "root")?;
-        let group = group_of(group)?;
-        let value = if group.rank() == root {
-            Some(bytes(value, size, "value")?)
-        } else {
-            None
-        };
+        let (group, name) = (group_of(group)?, text(name, "name")?);
+        let (result, root, value, timeout) = checked(group, name, || {
+            let (result, timeout) = (output(result, "result")?, seconds(timeout, "timeout")?);
+            let root = rank(root, "root")?;
+            let value = (group.rank() == root).then(|| bytes(value, size, "value"));
+            Ok((result, root, value.transpose()?, timeout))
+        })?;
         *result = Some(coord_bytes::boxed(
             group.broadcast(name, root, value, timeout)?,
         ));
@@ -205,12 +231,17 @@ pub unsafe extern "C" fn coord_group_gather(
     result: *mut Option<Box<coord_list>>,
 ) -> Option<Box<coord_error>> {
     attempt(|| unsafe {
-        let result = output(result, "result")?;
-        let name = text(name, "name")?;
-        let timeout = seconds(timeout, "timeout")?;
-        let root = rank(root, "root")?;
-        let value = bytes(value, size, "value")?;
-        let gathered = group_of(group)?.gather(name, root, value, timeout)?;
+        let (group, name) = (group_of(group)?, text(name, "name")?);
+        let (result, root, value, timeout) = checked(group, name, || {
+            let (result, timeout) = (output(result, "result")?, seconds(timeout, "timeout")?);
+            Ok((
+                result,
+                rank(root, "root")?,
+                bytes(value, size, "value")?,
+                timeout,
+            ))
+        })?;
+        let gathered = group.gather(name, root, value, timeout)?;
         *result = gathered.as_ref().map(coord_list::boxed);
         Ok(())
     })
@@ -231,18 +262,19 @@ pub unsafe extern "C" fn coord_group_scatter(
     result: *mut Option<Box<coord_bytes>>,
 ) -> Option<Box<coord_error>> {
     attempt(|| unsafe {
-        let result = output(result, "result")?;
-        let name = text(name, "name")?;
-        let timeout = seconds(timeout, "timeout")?;
-        let root = rank(root, "root")?;
-        let group = group_of(group)?;
-        let mut parts = Vec::new();
-        if group.rank() == root {
-            let sizes = array(sizes, count, "sizes")?;
-            for (index, value) in array(values, count, "values")?.iter().enumerate() {
-                parts.push(bytes(*value, sizes[index], &format!("values[{index}]"))?.to_vec());
+        let (group, name) = (group_of(group)?, text(name, "name")?);
+        let (result, root, parts, timeout) = checked(group, name, || {
+            let (result, timeout) = (output(result, "result")?, seconds(timeout, "timeout")?);
+            let root = rank(root, "root")?;
+            let mut parts = Vec::new();
+            if group.rank() == root {
+                let sizes = array(sizes, count, "sizes")?;
+                for (index, value) in array(values, count, "values")?.iter().enumerate() {
+                    parts.push(bytes(*value, sizes[index], &format!("values[{index}]"))?.to_vec());
+                }
             }
-        }
+            Ok((result, root, parts, timeout))
+        })?;
         *result = Some(coord_bytes::boxed(group.scatter(
             name,
             root,
@@ -265,11 +297,12 @@ pub unsafe extern "C" fn coord_group_all_gather(
     result: *mut Option<Box<coord_list>>,
 ) -> Option<Box<coord_error>> {
     attempt(|| unsafe {
-        let result = output(result, "result")?;
-        let name = text(name, "name")?;
-        let timeout = seconds(timeout, "timeout")?;
-        let gathered = group_of(group)?.all_gather(name, bytes(value, size, "value")?, timeout)?;
-        *result = Some(coord_list::boxed(&gathered));
+        let (group, name) = (group_of(group)?, text(name, "name")?);
+        let (result, value, timeout) = checked(group, name, || {
+            let (result, timeout) = (output(result, "result")?, seconds(timeout, "timeout")?);
+            Ok((result, bytes(value, size, "value")?, timeout))
+        })?;
+        *result = Some(coord_list::boxed(&group.all_gather(name, value, timeout)?));
         Ok(())
     })
 }

@@ -155,6 +155,34 @@ pub unsafe extern "C" fn coord_store_try_get(
     })
 }
 
+/// Adds to the end of a key's value. An absent key counts as empty.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coord_store_append(
+    store: Option<&coord_store>,
+    key: *const c_char,
+    value: *const c_void,
+    size: usize,
+) -> Option<Box<coord_error>> {
+    attempt(|| unsafe { store_of(store)?.append(text(key, "key")?, bytes(value, size, "value")?) })
+}
+
+/// Takes the item at the front of a queue, or sets `item` to NULL if it is empty.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coord_store_try_pop(
+    store: Option<&coord_store>,
+    queue: *const c_char,
+    item: *mut Option<Box<coord_bytes>>,
+) -> Option<Box<coord_error>> {
+    attempt(|| unsafe {
+        let item = output(item, "item")?;
+        let found = store_of(store)?.try_pop(text(queue, "queue")?)?;
+        *item = found.map(coord_bytes::boxed);
+        Ok(())
+    })
+}
+
 /// Waits until all the keys are present at once. A timeout names the absent ones.
 #[must_use]
 #[unsafe(no_mangle)]

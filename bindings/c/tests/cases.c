@@ -132,6 +132,14 @@ static void keys(void) {
     EXPECT(is(coord_list_get(listed, 1), "empty") && !coord_list_get(listed, 2));
     coord_list_free(listed);
     OK(coord_store_push(scoped, "queue", "item", 4));
+    coord_bytes *more;
+    OK(coord_store_try_pop(store, "no queue", &more));
+    EXPECT(!more);
+    OK(coord_store_append(store, "appended", "a", 1));
+    OK(coord_store_append(store, "appended", "b", 1));
+    OK(coord_store_try_get(store, "appended", &more));
+    EXPECT(coord_bytes_size(more) == 2);
+    coord_bytes_free(more);
     OK(coord_store_pop(store, "dir/queue", LONG, &value));
     EXPECT(was(value, "item"));
     coord_lock *first, *second;
@@ -197,6 +205,10 @@ static void rounds(void) {
     int64_t integers[] = {rank, INT64_MAX};
     FAILS(coord_group_all_reduce_i64(world, "r", integers, 2, COORD_SUM, LONG), COORD_OUT_OF_RANGE, "");
     OK(coord_group_all_reduce_i64(world, "r", integers, 1, COORD_SUM, LONG));
+    int64_t one = 1;
+    INVALID(coord_group_all_reduce_i64(world, "turn", &one, 1, rank == 1 ? 3 : COORD_SUM, LONG), "`reduction`");
+    OK(coord_group_all_reduce_i64(world, "turn", &one, 1, COORD_SUM, LONG));
+    EXPECT(one == 3);
     EXPECT(integers[0] == 3 && integers[1] == INT64_MAX);
     double least = rank + 0.5, greatest = least;
     OK(coord_group_all_reduce_f64(world, "r", &least, 1, COORD_MIN, LONG));
@@ -230,6 +242,10 @@ static void rounds(void) {
     }
     OK(coord_agent_live_group(agent, LONG, &group));
     EXPECT(coord_group_size(group) == 2);
+    bool has_newcomers = true;
+    OK(coord_group_has_newcomers(group, "look", LONG, &has_newcomers));
+    EXPECT(!has_newcomers);
+    FAILS(coord_agent_hand_over(agent), COORD_FAILED_PRECONDITION, "recoverable");
     coord_group_free(group);
     finish();
 }

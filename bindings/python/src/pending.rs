@@ -1,15 +1,19 @@
 //! A call that runs in the background.
 
+use std::time::Duration;
+
 use coordination_service::{self as service, Result};
+use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use pyo3::types::{PyGenericAlias, PyType};
 
+use crate::arguments::{Seconds, or_unlimited};
 use crate::interpreter::{blocking, visit};
 use crate::records::Object;
 
 /// A [`service::Pending`] of any type.
 trait Call: Send + Sync {
-    fn wait<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>>;
+    fn wait<'py>(&self, py: Python<'py>, timeout: Duration) -> PyResult<Object<'py>>;
     fn cancel(&self);
     fn is_done(&self) -> bool;
     fn on_done(&self, callback: Box<dyn FnOnce() + Send>);
@@ -23,8 +27,13 @@ struct Typed<T> {
 }
 
 impl<T: Clone + Send + 'static> Call for Typed<T> {
-    fn wait<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        (self.convert)(py, blocking(py, || self.pending.wait())?)
+    fn wait<'py>(&self, py: Python<'py>, timeout: Duration) -> PyResult<Object<'py>> {
+        match blocking(py, || self.pending.wait_timeout(timeout))? {
+            Some(value) => (self.convert)(py, value),
+            None => Err(PyTimeoutError::new_err(
+                "the call is not done yet, and goes on",
+            )),
+        }
     }
 
     fn cancel(&self) {
@@ -72,8 +81,10 @@ impl Pending {
     }
 
     /// Waits for the call, and returns its result or raises its error. It may be called again.
-    fn wait<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        self.0.wait(py)
+    /// After `timeout` it raises `TimeoutError`, and the call goes on.
+    #[pyo3(signature = (timeout=None))]
+    fn wait<'py>(&self, py: Python<'py>, timeout: Option<Seconds>) -> PyResult<Object<'py>> {
+        self.0.wait(py, or_unlimited(timeout))
     }
 
     /// Takes the call back, so that it ends with `CancelledError`. An outcome that was already decided wins.

@@ -8,6 +8,7 @@ import sys
 import threading
 import urllib.request
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from importlib import metadata
 
@@ -252,3 +253,24 @@ def test_blocks_that_overlap_each_end_their_own_entry_of_a_section(hub: Coordina
             older = newer
             assert agent.wait_for_failure(0.1) is None
         next(older, None)
+
+
+@pytest.mark.parametrize("bad", [([2**63], "sum", LONG), (["1"], "sum", LONG), ([1], "mean", LONG), ([1], "sum", "1")])
+def test_a_bad_argument_fails_its_round_for_all(pair: Coordinator, bad: tuple[list[int], str, int]) -> None:
+    def work(rank: int) -> list[int]:
+        with Agent(pair.address, rank).connect() as agent:
+            with pytest.raises((OverflowError, TypeError, ValueError)):
+                agent.world().all_reduce("total", *(bad if rank else ([1], "sum", LONG)))
+            return agent.world().all_reduce("total", [20], "sum", LONG)
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(work, range(2))) == [[40], [40]]
+
+
+def test_a_wait_for_a_pending_call_can_time_out(hub: Coordinator) -> None:
+    store = hub.store()
+    pending = store.start_get("k")
+    with pytest.raises(TimeoutError, match="goes on"):
+        pending.wait(0.01)
+    store.set("k", "v")
+    assert pending.wait(LONG) == b"v"

@@ -11,10 +11,11 @@ use super::state::Session;
 use super::transfer::Transfer;
 use crate::error::{Code, Error, Reason, Result, error};
 use crate::limits::{BULKY_BYTES, FIELD_BYTES, FRAME_BYTES, check_value};
-use crate::protocol::{FrameReader, Reply, Request, frame_head, write_frame};
+use crate::protocol::{FrameReader, Reply, Request, RequestId, frame_head, write_frame};
 use crate::text::{show_duration, show_size};
 use crate::transport::deadline::Deadline;
 use crate::transport::interrupt::Interrupt;
+use crate::transport::net::spawn;
 
 /// A path that cuts every large transfer gives signs of life each time, so those attempts are counted.
 const LARGE_BYTES: usize = 1 << 20;
@@ -54,6 +55,8 @@ pub struct Call {
     slot: Slot,
     /// How much of the first request's timeout went into finding the coordinator.
     searched: Duration,
+    /// The latest request with its head, if it was given up when it may have been applied.
+    unsettled: Option<(RequestId, Vec<u8>)>,
 }
 
 /// One request, and how its delivery has gone so far.
@@ -81,7 +84,26 @@ struct Outage {
     backoff: Backoff,
 }
 
-impl Delivery<'_> {
+impl<'a> Delivery<'a> {
+    fn new(head: Vec<u8>, payload: &'a [&'a [u8]], deadline: Deadline) -> Delivery<'a> {
+        let length: usize = payload.iter().map(|part| part.len()).sum();
+        Delivery {
+            head,
+            payload,
+            deadline,
+            is_polling: false,
+            sends: 0,
+            max_sends: if length > LARGE_BYTES {
+                LARGE_ATTEMPTS
+            } else {
+                u32::MAX
+            },
+            has_stalled: false,
+            renewals: 0,
+            outage: None,
+        }
+    }
+
     fn fate(&self) -> &'static str {
         if self.sends == 0 {
             "was not sent"
@@ -138,6 +160,7 @@ impl Call {
             sessions: sessions.clone(),
             session,
             searched: Duration::ZERO,
+            unsettled: None,
         })
     }
 
@@ -145,7 +168,7 @@ impl Call {
     pub fn last(sessions: &Arc<SessionManager>, session: Arc<Session>) -> Result<Call> {
         let slot = match session.take_slot() {
             Err(error) if error.code() == Code::ResourceExhausted => {
-                Slot::new(session.params().calls_in_flight as u32)
+                session.take_slot_beyond_limit()
             }
             slot => slot?,
         };
@@ -154,6 +177,7 @@ impl Call {
             session,
             slot,
             searched: Duration::ZERO,
+            unsettled: None,
         })
     }
 
@@ -195,7 +219,31 @@ impl Call {
         }
 
         // A request that is given up may still be waiting on the coordinator.
-        let response = outcome.inspect_err(|_| self.session.cancel(id))?;
+        if outcome.is_err() {
+            self.session.cancel(id);
+        }
+        self.unsettled = (outcome.is_err() && delivery.sends > 0).then_some((id, delivery.head));
+        self.take_response(id, outcome?)
+    }
+
+    /// If the latest request was given up with its outcome unknown, learns that on another thread, and gives it to
+    /// `on_outcome`. The request must have had no payload.
+    pub fn settle(mut self, on_outcome: impl FnOnce(Result<Response>, Call) + Send + 'static) {
+        let Some((id, head)) = self.unsettled.take() else {
+            return;
+        };
+        let resend = move || {
+            let mut delivery = Delivery::new(head, &[], Deadline::NEVER);
+            delivery.sends = 1;
+            let outcome = self.deliver(&mut delivery);
+            on_outcome(outcome.and_then(|it| self.take_response(id, it)), self);
+        };
+        if let Err(cause) = spawn("coord-settle", None, resend) {
+            crate::logging::warn!("a call that was given up may yet take effect: {cause}");
+        }
+    }
+
+    fn take_response(&self, id: RequestId, response: Response) -> Result<Response> {
         let is_bulky =
             response.payload.len() > BULKY_BYTES || matches!(response.reply, Reply::Changes(_));
         self.session.note_reply(id, is_bulky);
@@ -228,21 +276,7 @@ impl Call {
                 "the keys and names of one call are past the limit of {limit}"
             ));
         }
-        Ok(Delivery {
-            head,
-            payload,
-            deadline,
-            is_polling: false,
-            sends: 0,
-            max_sends: if length > LARGE_BYTES {
-                LARGE_ATTEMPTS
-            } else {
-                u32::MAX
-            },
-            has_stalled: false,
-            renewals: 0,
-            outage: None,
-        })
+        Ok(Delivery::new(head, payload, deadline))
     }
 
     /// Sends until there is a reply, the session ends, or only this call's connections keep failing.
@@ -279,7 +313,8 @@ impl Call {
         let Ok(response) = send_and_receive(&mut connection, delivery, timeout, interval) else {
             return Ok(Attempt::Broken);
         };
-        self.slot.connection = Some(connection);
+        // A reply that could not be taken may be partly unread.
+        self.slot.connection = response.is_ok().then_some(connection);
         response.map(Attempt::Replied)
     }
 
@@ -418,11 +453,18 @@ fn receive(
     loop {
         let (fields, length) = frames.header(transfer, FRAME_BYTES)?;
         let reply = frames.decode(transfer, fields, |_| true)?;
-        let payload = frames.whole_body(transfer, length)?;
+        let Some(payload) = frames.body(transfer, length, |_| true)? else {
+            let size = show_size(length as u64);
+            return Ok(Err(error!(
+                ResourceExhausted,
+                "this process has no memory for a reply of {size}"
+            )));
+        };
         match reply {
             Ok(Reply::Waiting) => {
                 delivery.outage = None;
                 transfer.forget_progress();
+                transfer.end_by(delivery.deadline)?;
             }
             Ok(reply) => return Ok(Ok(Response { reply, payload })),
             Err(undecodable) => return Ok(Err(undecodable)),

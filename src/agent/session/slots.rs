@@ -39,6 +39,8 @@ pub struct Slots {
     idle: Vec<IdleSlot>,
     /// How many have been made.
     count: u32,
+    /// The id of the next request in the one slot beyond the limit, once that has been used.
+    beyond_limit: Option<RequestId>,
     /// By slot, the sequence number to cancel. It is repeated until the slot gets a reply.
     cancels: BTreeMap<u32, u64>,
     /// By slot, the sequence number whose kept reply the coordinator may drop.
@@ -59,7 +61,18 @@ impl Slots {
         Some(slot)
     }
 
+    /// Lends the slot that is kept for a departure.
+    pub fn take_beyond(&self, limit: usize) -> Slot {
+        let mut slot = Slot::new(limit as u32);
+        slot.next_request = self.beyond_limit.unwrap_or(slot.next_request);
+        slot
+    }
+
     pub fn give_back(&mut self, slot: Slot) {
+        if slot.next_request.slot >= self.count {
+            self.beyond_limit = Some(slot.next_request);
+            return;
+        }
         let idle = IdleSlot {
             slot,
             heartbeats: 0,

@@ -51,6 +51,21 @@ impl Transfer<'_> {
         self.has_progressed = false;
     }
 
+    /// Makes the next read give up at the deadline, if it would wait for longer.
+    pub fn end_by(&mut self, deadline: Deadline) -> io::Result<()> {
+        let left = deadline.time_left();
+        if left.is_zero() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        if left < self.timeout {
+            self.timeout = left;
+            if !self.is_polling {
+                self.stream.set_read_timeout(left)?;
+            }
+        }
+        Ok(())
+    }
+
     fn run<T>(&self, mut operation: impl FnMut() -> io::Result<T>) -> io::Result<T> {
         if !self.is_polling {
             return operation();

@@ -27,7 +27,7 @@ pub struct Set {
 impl Set {
     pub fn run(self) -> Outcome {
         let store = self.client.connect()?;
-        Ok(store.set(&self.key, given_or_stdin(self.value)?)?)
+        Ok(store.set(&self.key, given_or_stdin(self.value, &store)?)?)
     }
 }
 

@@ -29,7 +29,7 @@ pub struct Push {
 impl Push {
     pub fn run(self) -> Outcome {
         let store = self.client.connect()?;
-        Ok(store.push(&self.queue, given_or_stdin(self.item)?)?)
+        Ok(store.push(&self.queue, given_or_stdin(self.item, &store)?)?)
     }
 }
 

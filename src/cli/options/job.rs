@@ -17,7 +17,7 @@ pub struct JobSettings {
     /// After SIGTERM, how long the tasks have to checkpoint and exit [default: 30s]
     #[arg(long, value_name = "D", value_parser = duration)]
     preempt_grace: Option<Duration>,
-    /// Exit with CODE and not 0 after a preemption: after SIGTERM, or if a task exits with CODE
+    /// The exit status of a job that is unfinished: after a preemption, or if a task exits with CODE [default: 75]
     #[arg(long, value_name = "CODE", value_parser = exit_code)]
     preempt_status: Option<u8>,
 
@@ -67,7 +67,7 @@ impl JobSettings {
             max_restarts: self.max_restarts.unwrap_or(usual.max_restarts),
             connect_timeout: connect_timeout.unwrap_or(usual.connect_timeout),
             preempt_grace: self.preempt_grace.unwrap_or(usual.preempt_grace),
-            preempt_status: self.preempt_status,
+            preempt_status: self.preempt_status.or(usual.preempt_status),
             ..usual
         })
     }

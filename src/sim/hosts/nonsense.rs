@@ -7,7 +7,7 @@ use rand::{RngExt, SeedableRng};
 use super::settings;
 use crate::budget::Payload;
 use crate::cluster::task::TaskId;
-use crate::protocol::hosts::{ExitKind, Offer, Policy, Report};
+use crate::protocol::hosts::{ExitKind, JobIdentity, Offer, Policy, Report};
 use crate::protocol::sync_point::Proposal;
 use crate::protocol::{ClosingStage, Heartbeat, Request};
 use crate::sim::workload::one_in;
@@ -74,6 +74,10 @@ fn offer(random: &mut Random) -> Offer {
         vec![job("a b"), job("ps")],
     ];
     Offer {
+        identity: one_in(random, 4).then(|| JobIdentity {
+            run_id: text(random),
+            command: random.random_range(0..2),
+        }),
         name: text(random),
         tasks,
         order: any(random, &[None, Some(0), Some(u32::MAX as usize)]),

@@ -71,6 +71,7 @@ impl World {
             recovery_timeout: Duration::ZERO,
             incarnation: 1,
             protection: Default::default(),
+            presets: None,
             layout: match jobs.starts_with("hosts=") {
                 true => Layout::default(),
                 false => requests::layout(jobs),

@@ -182,7 +182,7 @@ impl Hosts {
         let was_asked = run.checkpoint.as_ref();
         let has_stopped = was_asked.is_some_and(|it| it.has_stopped_them());
         let is_unfinished = run.has_unfinished_task || has_stopped;
-        let goes_on = is_unfinished && was_asked.is_some();
+        let goes_on = is_unfinished && run.changes_hosts;
         let is_preempted = run.is_preempted;
         if let Some(Failure { cause, .. }) = &cut_short {
             self.decisions.push(Decision::NoteCutShort(cause.clone()));

@@ -124,6 +124,7 @@ pub fn take(records: &mut Records) -> Result<Option<Saved>> {
         latest_arrival: all.latest_arrival,
         fenced_until: all.fenced_until,
         jobs: all.jobs,
+        command: None,
         is_checkpointed: all.is_checkpointed,
     };
     Ok(Some(Saved {
@@ -166,6 +167,7 @@ fn run(old: Run1) -> Run {
         has_last_word,
     };
     Run {
+        changes_hosts: old.checkpoint.is_some(),
         checkpoint: old.checkpoint.map(checkpoint),
         has_drained_host: old.has_drained_host,
         notice: old.notice,

@@ -17,6 +17,7 @@ mod describe;
 mod ending;
 mod format1;
 mod gather;
+mod identity;
 mod jobs;
 mod losses;
 mod orders;
@@ -34,6 +35,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::identity::for_latecomer;
 use self::jobs::Jobs;
 use self::pause::Pauses;
 use self::placement::Slots;
@@ -113,6 +115,11 @@ pub struct Hosts {
     policy: Policy,
     heartbeat_timeout: Duration,
     recoverable: Vec<String>,
+    run_id: String,
+    /// The coordinator has a run id or a state directory.
+    serves_one_job: bool,
+    /// The fingerprint of the job's command, once a host has given one.
+    command: Option<u64>,
     budget: Arc<Budget>,
     table: HostTable,
     stage: Stage,
@@ -154,6 +161,9 @@ impl Hosts {
             policy,
             heartbeat_timeout,
             recoverable: config.recoverable.clone(),
+            run_id: config.run_id.clone(),
+            serves_one_job: !config.run_id.is_empty() || !config.recovery_timeout.is_zero(),
+            command: None,
             budget,
             stage: Stage::Gathering(Gathering::default()),
             jobs: Jobs::default(),
@@ -245,10 +255,15 @@ impl Hosts {
             return Ok(self.admission(job, Some(exit)));
         }
         self.check_offer(&offer)?;
-        let is_new_job = self.has_ended() && !self.is_held;
+        let is_new_job = self.may_begin_again();
+        let command = match self.is_open_to_any_command() {
+            true => offer.identity.as_ref().map(|identity| identity.command),
+            false => self.command,
+        };
         let (holds_coordinator, tasks) = (offer.holds_coordinator, counted(offer.tasks, "task"));
         self.table.add(client, offer, ip)?;
         self.is_held |= holds_coordinator;
+        self.command = command;
         if is_new_job {
             self.begin_another_job();
         }
@@ -256,7 +271,7 @@ impl Hosts {
         self.needs_review = true;
         self.note(client, &format!("has come, with room for {tasks}"));
         let order = match &self.stage {
-            Stage::Ended(exit) => exit.clone(),
+            Stage::Ended(exit) => for_latecomer(exit.clone()),
             Stage::Gathering(gathering) => self.wait_order(gathering.note.clone()),
             Stage::Running(_) => self.wait_order(Some(self.why_a_newcomer_waits())),
         };
@@ -268,6 +283,9 @@ impl Hosts {
     fn check_offer(&self, offer: &Offer) -> Result<()> {
         if !offer.holds_coordinator {
             self.require_other_hosts()?;
+        }
+        if let Some(identity) = &offer.identity {
+            self.check_identity(identity)?;
         }
         // A host that has offered only a number knows its tasks by their ranks, and replaces none.
         let has_names = |jobs: &[(String, usize)]| jobs.iter().any(|(job, _)| job != DEFAULT_JOB);

@@ -91,6 +91,13 @@ impl Hosts {
         self.table.get(client).is_some()
     }
 
+    /// The tasks have a notice, perhaps from an operator or from one of themselves.
+    pub fn take_notice(&mut self) {
+        if let Some(run) = self.run_mut() {
+            run.checkpoint.get_or_insert_default();
+        }
+    }
+
     /// The tasks have agreed on a sync point.
     pub fn take_sync_point(&mut self, step: u64) {
         if let Some(checkpoint) = self.run_mut().and_then(|run| run.checkpoint.as_mut()) {
@@ -298,6 +305,7 @@ impl Hosts {
     fn ask_for_checkpoint(&mut self) {
         if let Some(run) = self.run_mut() {
             run.checkpoint.get_or_insert_default();
+            run.changes_hosts = true;
             run.has_drained_host = false;
             self.decisions.push(Decision::Notice);
         }
@@ -359,7 +367,7 @@ impl Hosts {
             host.part.is_none() && host.is_candidate() && host.fitness != Fitness::Unknown
         };
         let newcomers = self.table.clients(is_waiting).len().min(room);
-        if run.checkpoint.is_some() || newcomers == 0 {
+        if run.changes_hosts || newcomers == 0 {
             return;
         }
         let due = self.settled_at(self.slots.all().len() + newcomers);

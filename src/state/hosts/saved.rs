@@ -25,9 +25,10 @@ pub struct SavedJob {
     pub fenced_until: Time,
     pub jobs: Jobs,
     pub is_checkpointed: bool,
+    pub command: Option<u64>,
 }
 record!(SavedJob: stage, generation, roll_call, restarts, restarted_after, failure, arrivals, latest_arrival,
-    fenced_until, jobs, is_checkpointed);
+    fenced_until, jobs, is_checkpointed, command);
 
 pub struct Saved {
     pub job: SavedJob,

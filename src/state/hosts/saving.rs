@@ -47,6 +47,7 @@ impl Hosts {
                 fenced_until: self.fenced_until,
                 jobs: self.jobs.clone(),
                 is_checkpointed: self.is_checkpointed,
+                command: self.command,
             };
             writes.set(Kind::HostedJob, &(), Some(job));
         }
@@ -87,6 +88,7 @@ impl Hosts {
         self.latest_arrival = job.latest_arrival;
         self.fenced_until = job.fenced_until;
         self.jobs = job.jobs;
+        self.command = job.command;
         self.is_checkpointed = job.is_checkpointed;
         self.is_held = self.table.iter().any(|(_, host)| host.holds_coordinator);
         self.needs_review = true;

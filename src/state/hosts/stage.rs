@@ -46,8 +46,10 @@ pub struct Run {
     pub started_at: Time,
     pub first_ip: IpAddr,
     pub first_port: u16,
-    /// Set once the tasks have been asked to stop, so that the job can change its hosts.
+    /// Set once the tasks have had a notice, from anyone.
     pub checkpoint: Option<Checkpoint>,
+    /// They have had one so that the job can change its hosts, and go on.
+    pub changes_hosts: bool,
     /// A host has been drained since they were last asked.
     pub has_drained_host: bool,
     /// Set once they have only the grace to stop in, because a host got a signal.
@@ -68,7 +70,7 @@ pub struct Run {
     /// Set once the generation has failed.
     pub stopping: Option<Stopping>,
 }
-record!(Run: started_at, first_ip, first_port, checkpoint, has_drained_host, notice, unjoined, departed,
+record!(Run: started_at, first_ip, first_port, checkpoint, changes_hosts, has_drained_host, notice, unjoined, departed,
     is_preempted, has_unfinished_task, cut_short, early_exit, has_lost_host, stopping);
 
 #[derive(Clone)]
@@ -86,6 +88,7 @@ impl Run {
             first_ip,
             first_port,
             checkpoint: None,
+            changes_hosts: false,
             has_drained_host: false,
             notice: None,
             unjoined: RankSet::default(),

@@ -127,13 +127,15 @@ pub fn default_token() -> String {
     coordination_service::internal::default_token().unwrap()
 }
 
+/// The header that opens the pages of a coordinator with this token.
+pub fn as_viewer(token: &str) -> String {
+    format!("Authorization: Bearer {}\r\n", viewer_key(token).unwrap())
+}
+
 /// The whole response, head and body. Without `headers` it gives the default token's viewer key.
 pub fn http(address: SocketAddr, request: &str, headers: &str) -> String {
     let headers = match headers {
-        "" => format!(
-            "Authorization: Bearer {}\r\n",
-            viewer_key(default_token()).unwrap()
-        ),
+        "" => as_viewer(&default_token()),
         given => given.to_owned(),
     };
     let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());

@@ -111,7 +111,7 @@ def node(endpoint: str, nodes: int = 1, job: str = "job", **conf: Any) -> Rendez
 
 def test_two_nodes_host_a_coordinator_and_recover_from_a_death(torchrun: Torchrun, tmp_path: Path) -> None:
     flags = ["--nnodes=2", "--max-restarts=1", f"--rdzv-endpoint={free_endpoint()}", "--rdzv-id=job"]
-    nodes = [torchrun(TRAINING, *flags, COORDINATOR_TOKEN="secret") for _ in range(2)]
+    nodes = [torchrun(TRAINING, *flags) for _ in range(2)]
     for process in nodes:
         output = finish(process)
         assert "failed to shutdown" not in output and "exit barrier" not in output, output
@@ -174,9 +174,10 @@ def test_a_missing_token_is_named() -> None:
             node(hub.address)
 
 
-def test_hosting_beyond_loopback_needs_a_token() -> None:
+def test_hosting_beyond_loopback_needs_a_long_token(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("COORDINATOR_TOKEN", "short")
     # With `is_host`, the name is neither resolved nor dialled.
-    with pytest.raises(RendezvousConnectionError, match="cannot host .* without a token.*COORDINATOR_TOKEN_FILE"):
+    with pytest.raises(RendezvousConnectionError, match="cannot host .* at least 32 characters"):
         node("first-node.invalid:7470", nodes=2, is_host="1")
 
 

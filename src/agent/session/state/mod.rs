@@ -243,6 +243,13 @@ impl Session {
         state.slots.take(limit).ok_or_else(|| too_many_calls(limit))
     }
 
+    pub(super) fn take_slot_beyond_limit(&self) -> Slot {
+        self.state
+            .lock()
+            .slots
+            .take_beyond(self.params.calls_in_flight)
+    }
+
     pub(super) fn give_back_slot(&self, slot: Slot) {
         let mut state = self.state.lock();
         if state.ended.is_none() {

@@ -49,6 +49,17 @@ impl Session {
         }));
     }
 
+    /// The task takes no more steps, and says how far it has come if there has been a notice.
+    pub fn finish_steps(&self) {
+        let mut state = self.state.lock();
+        state.sync_points.finish();
+        let has_progress = state.sync_points.for_heartbeat().is_some();
+        drop(state);
+        if has_progress {
+            self.send_heartbeat();
+        }
+    }
+
     pub(super) fn notice_preemption_flag(&self) {
         let has_proposal = self.state.lock().take_preemption_flag();
         if has_proposal {

@@ -23,6 +23,8 @@ use crate::launcher::{
     self, Enlister, Holder, Role, Setup, Spawner, Standby, TokenFile, Variables,
 };
 use crate::output::address_file::AddressFile;
+use crate::protocol::fingerprint;
+use crate::protocol::hosts::JobIdentity;
 use crate::protocol::token::{Token, generate_token};
 use crate::sys::descriptors;
 use crate::text::{Printable, read_line_file, show_duration};
@@ -67,6 +69,10 @@ impl Run {
         let vars = Vars::of_this_process();
         let mut offer = Offer::of_jobs(vars.host_name(), self.settings.jobs()?);
         let mut site = self.site(&policy, &vars)?;
+        offer.identity = Some(JobIdentity {
+            run_id: site.access.run_id().to_owned(),
+            command: fingerprint(self.program.iter().map(|word| word.as_encoded_bytes())),
+        });
         // This is measured first, because a coordinator starts its tasks' threads ahead of need.
         let tight_limits = launcher::limits::check(offer.tasks)?;
         let signals = launcher::take_over_process()?;
