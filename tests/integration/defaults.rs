@@ -178,7 +178,7 @@ fn hosts_of_two_jobs_do_not_form_one() {
     let first = ours.hold("--nodes 2 -n 1");
     let address = ours.address.unwrap();
     has(
-        &output(join(&theirs, address, ""), 1),
+        &output(join(&theirs, address, ""), 2),
         &["another command", "--run-id"],
     );
     output(join(&ours, address, ""), 0);
@@ -186,7 +186,7 @@ fn hosts_of_two_jobs_do_not_form_one() {
 
     let first = ours.hold("--nodes 2 -n 1 --run-id one");
     let address = ours.address.unwrap();
-    has(&output(join(&ours, address, ""), 1), &["run id \"\""]);
+    has(&output(join(&ours, address, ""), 2), &["run id \"\""]);
     output(join(&theirs, address, "--run-id one"), 0);
     first.finish(0);
 }
@@ -204,7 +204,7 @@ fn a_run_id_or_a_directory_is_one_job() {
     assert_eq!(job.read("ran"), "\n\n");
     let mut another = job.command("a", holding);
     another.arg("true");
-    has(&output(another, 1), &["new directory"]);
+    has(&output(another, 2), &["new directory"]);
 }
 
 #[test]

@@ -141,7 +141,7 @@ fn train_checkpoints_at_one_step_on_sigterm_and_resumes_bit_for_bit() {
             if to_one_task { pids[2] } else { run.child.id() },
             Signal::TERM,
         );
-        let step: u64 = agreed(&run.finish(0), "checkpointed at step ")
+        let step: u64 = agreed(&run.finish(75), "checkpointed at step ")
             .parse()
             .unwrap();
         let saved = [0, 1, 2, 3]

@@ -182,13 +182,12 @@ fn a_program_that_ignores_notices_is_neither_killed_for_a_newcomer_nor_run_again
 
 #[test]
 fn a_host_that_has_been_the_cause_twice_or_fails_its_check_is_set_aside() {
-    let mut job = Job::of(&format!("[ $COORDINATOR_HOST = b ] && exit 1; {IDLE}"));
+    let script = format!("[ $COORDINATOR_HOST = b ] && exit 1; {IDLE}");
+    let mut job = Job::of(&script);
     let a = job.hold("--nodes 2 -n 1 --max-restarts 2 --torch");
-    let mut unfit = job.command(
-        "x",
-        &format!("--join {} -n 1 --check", job.address.unwrap()),
-    );
-    unfit.args(["echo no GPU; false", "--", "true"]);
+    let join = format!("--join {} -n 1 --check", job.address.unwrap());
+    let mut unfit = job.command("x", &join);
+    unfit.args(["echo no GPU; false", "--", "sh", "-c", &script]);
     let unfit = Running::start(unfit);
     job.await_state("x", |state| state == HostState::Unfit);
     let b = job.join("b", "-n 1");
@@ -389,7 +388,7 @@ fn sigterm_to_a_host_and_then_to_the_coordinators_is_one_preemption() {
         let b = job.join("b", "-n 1");
         job.await_running(1);
         b.signal(Signal::TERM);
-        has(&b.finish(0), &["checkpointed"]);
+        has(&b.finish(75), &["checkpointed"]);
         match nodes {
             "2" => assert!(!job.status().to_string().contains("preemption")),
             _ => drop(a.expect("loading")),

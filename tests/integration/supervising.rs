@@ -345,7 +345,7 @@ fn a_task_that_is_no_agent_gets_sigterm_at_once_and_the_whole_grace() {
     let mut alone = Running::start(run("-n 1 --preempt-grace 5m", script));
     alone.expect("ready");
     alone.signal(Signal::TERM);
-    has(&alone.finish(0), &["saved"]);
+    has(&alone.finish(75), &["saved"]);
 
     // The first dies of the signal, and the second saves for longer than a failure would allow.
     let script =
@@ -434,7 +434,7 @@ fn sigterm_that_alone_prevents_a_restart_is_a_preemption() {
     // The daemon holds the output open, and sends the signal once its task has been reaped.
     let script =
         "set -m; (while [ -e /proc/$$ ]; do sleep 0.01; done; kill $PPID; sleep 1) & exit 3";
-    for (options, code) in [("--preempt-status 75", 75), ("", 1)] {
+    for (options, code) in [("--preempt-status 9", 9), ("", 75)] {
         let log = output(
             run(&format!("-n 1 --max-restarts 3 {options}"), script),
             code,

@@ -5,13 +5,14 @@ use std::time::Duration;
 use rand::RngExt;
 
 use super::Surroundings;
+use super::hello;
 use super::network::Delivery;
 use crate::cluster::task::TaskId;
 use crate::error::{Error, Result};
 use crate::protocol::lease::Lease;
 use crate::protocol::sync_point::SyncPoints;
 use crate::protocol::{Heartbeat, HeartbeatResponse, Hello, Reply, Request};
-use crate::sim::{HEARTBEAT_TIMEOUT, INCARNATION, hello, ms};
+use crate::sim::{HEARTBEAT_TIMEOUT, INCARNATION, ms};
 use crate::state::{Answer, CallId, ClientId, Input, Response, Time};
 
 /// The longest that a message takes, without a partition.

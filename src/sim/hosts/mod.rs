@@ -25,8 +25,10 @@ use self::task::Program;
 use self::world::World;
 use super::{DEFAULT_SEEDS, Random, chosen_seeds, config, run_seeds};
 use crate::cluster::layout::Layout;
+use crate::cluster::task::TaskId;
+use crate::protocol::Hello;
 use crate::protocol::hosts::Policy;
-use crate::state::{Config, Time};
+use crate::state::{ClientId, Config, Time};
 
 /// How often each process acts.
 const TURN: Duration = Duration::from_millis(20);
@@ -49,7 +51,16 @@ fn settings(policy: Policy) -> Config {
     Config {
         hosts: Some(policy),
         shutdown_timeout: Duration::from_secs(60),
+        // With one, no second job could follow the first.
+        run_id: String::new(),
         ..config(Layout::default())
+    }
+}
+
+fn hello(client: ClientId, task: Option<TaskId>) -> Hello {
+    Hello {
+        run_id: String::new(),
+        ..super::hello(client, task)
     }
 }
 

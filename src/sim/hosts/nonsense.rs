@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 
 use rand::{RngExt, SeedableRng};
 
+use super::hello;
 use super::settings;
 use crate::budget::Payload;
 use crate::cluster::task::TaskId;
@@ -11,7 +12,7 @@ use crate::protocol::hosts::{ExitKind, JobIdentity, Offer, Policy, Report};
 use crate::protocol::sync_point::Proposal;
 use crate::protocol::{ClosingStage, Heartbeat, Request};
 use crate::sim::workload::one_in;
-use crate::sim::{Random, chosen_seeds, hello, ms, run_seeds};
+use crate::sim::{Random, chosen_seeds, ms, run_seeds};
 use crate::state::{CallId, Config, Input, State, Time};
 
 fn any<T: Clone>(random: &mut Random, choices: &[T]) -> T {

@@ -7,6 +7,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::checker::{Checker, Fault};
 use super::client::DELAY_MS;
+use super::hello;
 use super::host::Host;
 use super::network::{Delivery, Network};
 use super::task::{Habit, Program};
@@ -15,7 +16,7 @@ use crate::protocol::Request;
 use crate::protocol::hosts::{Offer, Policy, Report};
 use crate::sim::disk::Disk;
 use crate::sim::workload::{one_in, pick};
-use crate::sim::{HEARTBEAT_TIMEOUT, Promise, Random, ensure, hello, ms, recovery_timeout};
+use crate::sim::{HEARTBEAT_TIMEOUT, Promise, Random, ensure, ms, recovery_timeout};
 use crate::state::{CallId, ClientId, Config, Event, Input, Response, State, Time};
 use crate::status::HostStatus;
 

@@ -5,7 +5,9 @@ use std::net::Ipv4Addr;
 use super::requests::Words;
 use crate::cluster::layout::parse_jobs;
 use crate::protocol::Request;
-use crate::protocol::hosts::{Demand, ExitKind, Failure, Offer, Order, Policy, Report, TaskOrder};
+use crate::protocol::hosts::{
+    Demand, ExitKind, Failure, JobIdentity, Offer, Order, Policy, Report, TaskOrder,
+};
 use crate::status::Status;
 
 /// That of `cluster hosts=MIN:MAX`, or of `cluster JOBS standalone`.
@@ -45,6 +47,10 @@ impl Host {
         let offer = Offer {
             holds_coordinator: has("holder"),
             job: options.number("job"),
+            identity: options.number("command").map(|command| JobIdentity {
+                run_id: options.option("run-id").unwrap_or_default().to_owned(),
+                command,
+            }),
             ..offer
         };
         let host = Host {

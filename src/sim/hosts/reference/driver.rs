@@ -9,8 +9,9 @@ use crate::protocol::hosts::{ExitKind, Offer, Order, Policy, Report, TaskOrder};
 use crate::protocol::sync_point::Proposal;
 use crate::protocol::{Heartbeat, Reply, Request, decode};
 use crate::sim::disk::Disk;
+use crate::sim::hosts::hello;
 use crate::sim::hosts::settings;
-use crate::sim::{Promise, ensure, hello, ms};
+use crate::sim::{Promise, ensure, ms};
 use crate::state::{CallId, ClientId, Config, Input, Response, State, Time};
 
 const ORDERS: u32 = 1;
