@@ -229,7 +229,7 @@ impl Tasks {
         self.grace = Grace::Until(end);
         let shown = show_duration(grace);
         say(&format!(
-            "the tasks are preempted, and have {shown} to checkpoint and exit"
+            "SIGTERM has preempted the tasks, which have {shown} to checkpoint and exit"
         ));
         for worker in &mut self.workers {
             // Each keeps the whole grace, whatever the others do.

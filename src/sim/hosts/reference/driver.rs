@@ -414,6 +414,10 @@ impl Driver {
                     .values()
                     .any(|it| !it.agents.is_empty() && matches!(it.duty, Duty::Run { .. })),
             exits: self.exits.clone(),
+            blamed: statuses
+                .iter()
+                .map(|it| (it.name.clone(), it.failures))
+                .collect(),
         }
     }
 }

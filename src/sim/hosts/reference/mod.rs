@@ -48,8 +48,9 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
         };
         for step in steps {
             driver.take(&step);
-            let seen = driver.view();
+            let mut seen = driver.view();
             model.take(&step, &seen);
+            seen.blamed.clear();
             let predicted = model.view();
             ensure!(
                 Promise::Hosts,

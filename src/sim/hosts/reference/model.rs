@@ -213,7 +213,7 @@ impl Model {
                 );
                 match closed.is_empty() {
                     true => self.fail(Some(name.clone()), false),
-                    false => self.fail(one_of(&closed, seen), true),
+                    false => self.fail(one_of(&closed, seen, &self.failures), true),
                 }
             }
             Step::Stopped(name) => self.host(name).part = Some(true),
@@ -261,15 +261,16 @@ impl Model {
         }
         let failure = self.run().map(|run| run.failure.as_ref());
         match failure.map(|it| it.map(|it| (it.at, it.is_final || it.is_aborted))) {
-            Some(None) if !lost.is_empty() => self.fail(one_of(&dying, seen), true),
+            Some(None) if !lost.is_empty() => self.fail(one_of(&dying, seen, &self.failures), true),
             // The task that was blamed had only noticed a host that was gone already.
             Some(Some((failed_at, false))) => {
                 let was_gone = |name: &&String| matches!(self.hosts[*name].health, Health::Silent(at) | Health::Closed(at) if at < failed_at);
                 let earlier = Vec::from_iter(lost.iter().filter(was_gone).cloned());
                 if !earlier.is_empty() {
                     self.reach_if(true, "the cause changes while the tasks stop");
+                    let culprit = one_of(&earlier, seen, &self.failures);
                     let failure = self.run().unwrap().failure.as_mut().unwrap();
-                    (failure.culprit, failure.is_final) = (one_of(&earlier, seen), true);
+                    (failure.culprit, failure.is_final) = (culprit, true);
                 }
             }
             _ => {}
@@ -653,8 +654,10 @@ impl Model {
 }
 
 /// Any of several dying hosts may be named.
-fn one_of(hosts: &[String], seen: &View) -> Option<String> {
+fn one_of(hosts: &[String], seen: &View, failures: &BTreeMap<String, u32>) -> Option<String> {
     ensure!(Promise::Hosts, !hosts.is_empty(), "nobody could be blamed");
     let named = seen.culprit.clone().filter(|it| hosts.contains(it));
-    named.or(hosts.first().cloned())
+    // If the generation has stopped in the same step, only the counts show which it was.
+    let has_risen = |name: &&String| seen.blamed.get(*name) > failures.get(*name).or(Some(&0));
+    named.or(hosts.iter().find(has_risen).or(hosts.first()).cloned())
 }

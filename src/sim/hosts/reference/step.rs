@@ -61,6 +61,8 @@ pub struct View {
     pub is_asked: bool,
     /// The latest status that each name was told to exit with.
     pub exits: BTreeMap<String, u8>,
+    /// How often each name was blamed, even a lost host's. It is not predicted, and only settles a tie.
+    pub blamed: BTreeMap<String, u32>,
 }
 
 #[derive(Debug, PartialEq)]
