@@ -394,7 +394,7 @@ fn sigterm_to_a_host_and_then_to_the_coordinators_is_one_preemption() {
             _ => drop(a.expect("loading")),
         }
         a.signal(Signal::TERM);
-        a.finish(0);
+        a.finish(75);
     }
 }
 
