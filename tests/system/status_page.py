@@ -93,7 +93,9 @@ class Job:
         return json.loads(self.command("status", "--json"))
 
     def metrics(self) -> str:
-        request = urllib.request.Request(f"http://{self.http}/metrics", headers={"Authorization": f"Bearer {VIEWER_KEY}"})
+        request = urllib.request.Request(
+            f"http://{self.http}/metrics", headers={"Authorization": f"Bearer {VIEWER_KEY}"}
+        )
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE) as reply:
             return reply.read().decode()
 

@@ -182,15 +182,19 @@ void coord_list_free(struct coord_list *list);
 // Makes options in which nothing is set. It never returns NULL.
 struct coord_options *coord_options_new(void);
 
-// Sets the secret that both ends prove. It is never sent.
+// Sets the secret that both ends prove, in place of the one in `~/.coordinator-token`. It is never sent.
 COORD_MUST_USE struct coord_error *coord_options_set_token(struct coord_options *options, const char *token);
+
+// With true and no token, proves none, for a coordinator that has `--no-auth`.
+COORD_MUST_USE struct coord_error *coord_options_set_no_auth(struct coord_options *options, bool no_auth);
 
 // Sets the run that the coordinator must belong to.
 COORD_MUST_USE
 struct coord_error *coord_options_set_run_id(struct coord_options *options,
                                              const char *run_id);
 
-// Encrypts every connection, or with false none. Without an authority it needs a token of 32 characters.
+// Encrypts every connection, or with false none. By default those beyond loopback are encrypted.
+// Without an authority it needs a token of 32 characters.
 COORD_MUST_USE struct coord_error *coord_options_set_tls(struct coord_options *options, bool tls);
 
 // Turns TLS on, and trusts only a coordinator with a certificate from an authority in this PEM file.
@@ -241,6 +245,9 @@ COORD_MUST_USE struct coord_error *coord_agent_shutdown(const struct coord_agent
 
 // Ends the agent without waiting for the other tasks, unless it hosts their coordinator. That is no failure.
 COORD_MUST_USE struct coord_error *coord_agent_leave(const struct coord_agent *agent);
+
+// Ends the agent of a recoverable task so that a replacement can take its place. That is no failure.
+COORD_MUST_USE struct coord_error *coord_agent_hand_over(const struct coord_agent *agent);
 
 // Frees an agent. If it has neither shut down nor left, that fails the cluster, as an exit would.
 // It waits for a failure callback that is running, and none runs afterwards.
@@ -361,6 +368,14 @@ struct coord_error *coord_group_barrier(const struct coord_group *group,
                                         const char *name,
                                         double timeout);
 
+// A barrier that also tells every member whether a task outside the group waits in `coord_agent_live_group`.
+// If so, all should ask for a new live group to let it in.
+COORD_MUST_USE
+struct coord_error *coord_group_has_newcomers(const struct coord_group *group,
+                                              const char *name,
+                                              double timeout,
+                                              bool *result);
+
 // Gives the root's value to all. The others' `value` and `size` are ignored.
 COORD_MUST_USE
 struct coord_error *coord_group_broadcast(const struct coord_group *group,
@@ -472,6 +487,19 @@ COORD_MUST_USE
 struct coord_error *coord_store_try_get(const struct coord_store *store,
                                         const char *key,
                                         struct coord_bytes **value);
+
+// Adds to the end of a key's value. An absent key counts as empty.
+COORD_MUST_USE
+struct coord_error *coord_store_append(const struct coord_store *store,
+                                       const char *key,
+                                       const void *value,
+                                       size_t size);
+
+// Takes the item at the front of a queue, or sets `item` to NULL if it is empty.
+COORD_MUST_USE
+struct coord_error *coord_store_try_pop(const struct coord_store *store,
+                                        const char *queue,
+                                        struct coord_bytes **item);
 
 // Waits until all the keys are present at once. A timeout names the absent ones.
 COORD_MUST_USE
