@@ -318,3 +318,30 @@ fn set_reads_no_further_than_the_limit() {
     set.stdin(File::open("/dev/zero").unwrap());
     has(&output(set, 1), &["standard input", "1 KiB", "--max-value"]);
 }
+
+#[test]
+fn a_helper_that_dies_is_replaced() {
+    let job = Job::of("trap '' USR2; sleep 600 & trap 'echo heard' USR2; echo pid $!; wait; wait");
+    let mut run = Running::start(job.host("a", "-n 1"));
+    let grandchild = number_after(&run.expect("pid"), "pid ");
+    let pid = run.child.id();
+    let helper = || {
+        let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
+        let is_helper = |child: &&str| {
+            let words = fs::read_to_string(format!("/proc/{child}/cmdline"));
+            words.is_ok_and(|words| words.contains("internal-reaper"))
+        };
+        let found = children.split_whitespace().find(is_helper);
+        found.map(|child| child.parse::<u32>().unwrap())
+    };
+    let first = helper().unwrap();
+    signal(first, Signal::KILL);
+    eventually("there is another", || {
+        helper().is_some_and(|it| it != first)
+    });
+    // Once it has passed this on, `run` has finished telling the new helper of the tasks.
+    run.signal(Signal::USR2);
+    run.expect("heard");
+    run.signal(Signal::KILL);
+    eventually("the task's child has ended", || has_ended(grandchild));
+}

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::dial::{Backoff, Connection, DialError};
-use super::search::resolve;
+use super::search::{resolve, take_first_to_answer};
 use super::state::{Session, Wakeup};
 use crate::error::{Error, Reason, error};
 use crate::protocol::HeartbeatResponse;
@@ -267,7 +267,11 @@ impl HeartbeatLoop {
             self.untried = resolve(self.session.target(), deadline).unwrap_or_default();
             self.untried.retain(|peer| *peer != tried);
         }
-        if let Some(peer) = self.untried.pop() {
+        let next = match self.untried.len() {
+            0 | 1 => self.untried.pop(),
+            _ => take_first_to_answer(&mut self.untried, deadline),
+        };
+        if let Some(peer) = next {
             self.session.move_to(peer);
         }
     }

@@ -1,5 +1,6 @@
 //! Finding the coordinator for the first time: resolve afresh, try every address, back off, and again.
 
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -16,12 +17,15 @@ use crate::transport::address::Address;
 use crate::transport::deadline::Deadline;
 use crate::transport::interrupt;
 use crate::transport::net::{deadline_after, spawn};
+use crate::transport::stream::Stream;
 
 const CONNECT_ATTEMPT: Duration = Duration::from_secs(4);
 /// Even a timeout of zero gets one real attempt.
 const SHORTEST_SEARCH: Duration = Duration::from_millis(100);
 /// An attempt that had less time than this, and ran out of it, says less than the one before.
 const TELLING_ATTEMPT: Duration = Duration::from_secs(1);
+/// How long each of several calls is waited for in turn.
+const CALL_TURN: Duration = Duration::from_millis(5);
 const LOG_INTERVAL: Duration = Duration::from_secs(15);
 
 /// A control connection to a coordinator that has been found.
@@ -190,6 +194,35 @@ pub fn resolve(target: &Target, deadline: Deadline) -> Result<Vec<SocketAddr>, S
         // If this was an interrupt, the pause that follows reports it.
         _ => Err("the resolver does not answer".into()),
     }
+}
+
+/// Calls all the addresses at once, since each host that is down would cost a whole timeout. Takes out the first
+/// that listens. If none does, it takes them all out, and returns one that at least refuses quickly.
+pub fn take_first_to_answer(peers: &mut Vec<SocketAddr>, deadline: Deadline) -> Option<SocketAddr> {
+    let mut refusing = None;
+    let mut calls = Vec::new();
+    for &peer in peers.iter() {
+        let Ok(stream) = Stream::unconnected(peer) else {
+            continue;
+        };
+        match stream.start_connect(peer) {
+            Ok(()) => calls.push((peer, stream)),
+            Err(_) => refusing = Some(peer),
+        }
+    }
+    while !calls.is_empty() && !deadline.has_passed() {
+        let (peer, stream) = calls.remove(0);
+        match stream.finish_connect(Deadline::after(CALL_TURN)) {
+            Ok(()) => {
+                peers.retain(|other| *other != peer);
+                return Some(peer);
+            }
+            Err(cause) if cause.kind() == ErrorKind::TimedOut => calls.push((peer, stream)),
+            Err(_) => refusing = Some(peer),
+        }
+    }
+    peers.clear();
+    refusing
 }
 
 /// The file is absent between one coordinator and the next.

@@ -46,24 +46,53 @@ pub fn group_is_empty(leader: u32) -> bool {
 /// The end that `run` holds.
 pub struct Reaper {
     process: Child,
-    /// The latest that it has been told.
+    own_command: Vec<OsString>,
+    leftovers: Vec<PathBuf>,
+    /// What it has been told, for a successor.
+    groups: BTreeSet<u32>,
     deadline: Duration,
+    longest_pause: Duration,
+    /// A predecessor may have paused the tasks.
+    must_resume: bool,
+}
+
+fn spawn(own_command: &[OsString], leftovers: &[PathBuf]) -> io::Result<Child> {
+    helper(own_command, "internal-reaper")?
+        .args(leftovers)
+        .process_group(0)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
 }
 
 impl Reaper {
     /// It also removes `leftovers`.
     pub fn start(own_command: &[OsString], leftovers: &[&Path]) -> io::Result<Reaper> {
-        let process = helper(own_command, "internal-reaper")?
-            .args(leftovers)
-            .process_group(0)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()?;
+        let leftovers = Vec::from_iter(leftovers.iter().map(|path| path.to_path_buf()));
         Ok(Reaper {
-            process,
+            process: spawn(own_command, &leftovers)?,
+            own_command: own_command.to_vec(),
+            leftovers,
+            groups: BTreeSet::new(),
             deadline: Duration::ZERO,
+            longest_pause: Duration::MAX,
+            must_resume: false,
         })
+    }
+
+    /// Without a reaper, nothing would keep the tasks to the lease.
+    fn replace_process(&mut self) -> io::Result<()> {
+        self.process = spawn(&self.own_command, &self.leftovers)?;
+        let (end, longest_pause) = (self.deadline, self.longest_pause);
+        for group in self.groups.clone() {
+            self.send(Message::Add(group));
+        }
+        if !end.is_zero() {
+            self.send(Message::RunUntil { end, longest_pause });
+            self.must_resume = end <= since_boot();
+        }
+        Ok(())
     }
 
     /// Has every group paused after this long, until it is called again.
@@ -74,20 +103,40 @@ impl Reaper {
         if !time_left.is_zero() && end > self.deadline.saturating_add(Duration::from_millis(2)) {
             self.deadline = end;
             let longest_pause = longest_pause.unwrap_or(Duration::MAX);
+            self.longest_pause = longest_pause;
             self.send(Message::RunUntil { end, longest_pause });
+            if std::mem::take(&mut self.must_resume) {
+                self.send(Message::Signal(Signal::CONT));
+            }
         }
     }
 
     /// Whether it has killed any group for that since the last call. It says so before it does.
+    ///
+    /// A reaper that has died is replaced. If that fails, the tasks are killed here.
     pub fn has_killed_tasks(&mut self) -> bool {
-        self.process.stdout.as_mut().is_some_and(|pipe| {
-            is_readable(pipe, Duration::ZERO)
-                && pipe.read(&mut [0; 64]).is_ok_and(|count| count > 0)
-        })
+        let pipe = self.process.stdout.as_mut();
+        let Some(pipe) = pipe.filter(|pipe| is_readable(pipe, Duration::ZERO)) else {
+            return false;
+        };
+        match pipe.read(&mut [0; 64]) {
+            Ok(0) => {}
+            said => return said.is_ok(),
+        }
+        let is_unguarded = self.replace_process().is_err() && !self.groups.is_empty();
+        if is_unguarded {
+            signal_groups(&self.groups, Signal::KILL);
+        }
+        is_unguarded
     }
 
     /// Gives it an order.
     pub fn send(&mut self, message: Message) {
+        match message {
+            Message::Add(group) => _ = self.groups.insert(group),
+            Message::Remove(group) => _ = self.groups.remove(&group),
+            _ => {}
+        }
         if let Some(pipe) = &mut self.process.stdin {
             message.send(pipe);
         }

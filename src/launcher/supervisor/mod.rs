@@ -70,6 +70,8 @@ struct Supervisor {
     relay: Option<HostRelay>,
     clock: Clock,
     lease: Lease,
+    /// This host holds the coordinator, which counts it as one of the job's.
+    needs_no_lease: bool,
     asked: Asked,
     /// Those of its latest generation.
     tasks: Option<Tasks>,
@@ -108,6 +110,7 @@ pub fn supervise(mut setup: Setup, on_policy: impl FnOnce(&Policy)) -> Result<u8
     on_policy(connection.host.policy());
     let mut supervisor = Supervisor {
         relay: HostRelay::start(&setup)?,
+        needs_no_lease: setup.role.holder().is_some(),
         limits: LimitWatch::new(std::mem::take(&mut setup.tight_limits)),
         setup,
         connection,
@@ -177,7 +180,11 @@ impl Supervisor {
             let words = "this host was out of touch with the coordinator for longer than its lease";
             return Err(Error::new(Code::DeadlineExceeded, words));
         }
-        let time_left = match self.is_holder() {
+        // A host that takes the coordinator over may have been given up on before.
+        if self.is_holder() && !self.needs_no_lease {
+            self.needs_no_lease = !self.connection.lease()?.is_zero();
+        }
+        let time_left = match self.needs_no_lease {
             true => Duration::MAX,
             false => self.connection.lease()?,
         };
