@@ -15,7 +15,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 const TOKEN: &str = "a token for measuring on loopback only";
 
-/// Whether every connection has TLS, and so a token.
+/// Whether every connection has TLS.
 pub static TLS: OnceLock<bool> = OnceLock::new();
 
 fn has_tls() -> bool {
