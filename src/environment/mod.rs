@@ -17,6 +17,8 @@ mod tests;
 use self::hosting::Hosting;
 pub use self::meeting_point::MeetingPoint;
 use self::plan::Plan;
+#[cfg(feature = "cli")]
+pub(crate) use self::vars::CERTIFICATE_VARIABLES;
 pub(crate) use self::vars::Vars;
 use crate::agent::{Agent, AgentBuilder, ConnectOptions, Store, StoreBuilder};
 use crate::cluster::layout::Layout;

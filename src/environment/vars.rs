@@ -15,6 +15,13 @@ use crate::transport::tls::TlsSettings;
 
 const TOKEN: &str = "COORDINATOR_TOKEN";
 const TOKEN_FILE: &str = "COORDINATOR_TOKEN_FILE";
+/// Each of these turns TLS on.
+pub const CERTIFICATE_VARIABLES: [&str; 4] = [
+    "COORDINATOR_TLS_CERT",
+    "COORDINATOR_TLS_KEY",
+    "COORDINATOR_TLS_CA",
+    "COORDINATOR_TLS_NAME",
+];
 
 /// A copy of the environment. Values are trimmed, and an empty one counts as unset.
 pub struct Vars {
@@ -151,12 +158,7 @@ impl Vars {
 
     /// The same for TLS alone. `COORDINATOR_TLS=0` also forgets the earlier files.
     pub fn tls_or(&self, mut earlier: TlsSettings) -> Result<TlsSettings> {
-        let [cert, key, ca, name] = [
-            "COORDINATOR_TLS_CERT",
-            "COORDINATOR_TLS_KEY",
-            "COORDINATOR_TLS_CA",
-            "COORDINATOR_TLS_NAME",
-        ];
+        let [cert, key, ca, name] = CERTIFICATE_VARIABLES;
         match (
             self.flag("COORDINATOR_TLS")?,
             self.any_of(&[cert, key, ca, name]),

@@ -46,6 +46,15 @@ impl Gate {
         is_open || self.tls_scope.covers(listener.ip())
     }
 
+    /// The setting may have been inherited, from a job that is kept on loopback.
+    pub fn warn_if_open(&self, listener: SocketAddr) {
+        if self.token.is_none() && !self.demands_certificates && !listener.ip().is_loopback() {
+            crate::logging::warn!(
+                "anyone who can reach {listener} is let in (--no-auth, COORDINATOR_NO_AUTH)"
+            );
+        }
+    }
+
     /// Fails if this peer had to use TLS.
     pub fn check_plain(&self, peer: IpAddr) -> Result<()> {
         match self.tls_scope {

@@ -2,6 +2,7 @@
 
 use super::process::Variables;
 use super::setup::Setup;
+use crate::environment::CERTIFICATE_VARIABLES;
 use crate::{Relay, Result};
 
 pub struct HostRelay {
@@ -21,13 +22,7 @@ impl HostRelay {
         let mut variables = Variables::new();
         if let Some(token) = &setup.relay_token {
             builder = builder.token(token);
-            let replaced = [
-                "COORDINATOR_TLS_CA",
-                "COORDINATOR_TLS_NAME",
-                "COORDINATOR_TLS_CERT",
-                "COORDINATOR_TLS_KEY",
-            ];
-            variables.extend(replaced.map(|name| (name, String::new())));
+            variables.extend(CERTIFICATE_VARIABLES.map(|name| (name, String::new())));
         }
         let relay = builder.bind("127.0.0.1:0")?;
         variables.push(("COORDINATOR_ADDRESS", relay.address().to_string()));

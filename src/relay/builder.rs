@@ -106,6 +106,7 @@ impl RelayBuilder {
             budget.set_guard(Box::new(guard));
         }
         let listener = listen::bind(&address, &gate.check_for_network())?;
+        gate.warn_if_open(listener.local_addr()?);
         let encrypts = gate.may_encrypt(listener.local_addr()?);
         let mut capacity = Capacity::of_this_process(&limits, 0, encrypts)?;
         capacity.expect_any_number();

@@ -276,6 +276,7 @@ impl CoordinatorBuilder {
         });
         let directory = state_dir.as_ref().map(StateDir::lock).transpose()?;
         let listener = open(&gate.check_for_network())?;
+        gate.warn_if_open(listener.local_addr()?);
         let encrypts = gate.may_encrypt(listener.local_addr()?);
         let mut capacity = Capacity::of_this_process(&config.limits, tasks, encrypts)?;
         if config.hosts.as_ref().is_some_and(|it| !it.is_standalone) || self.relayed {

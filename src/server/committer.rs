@@ -324,7 +324,8 @@ fn load(
             "carrying on from the state in {}",
             directory.path().display()
         );
-        if state.ending().is_some() {
+        // Hosts are told by the rules, which know whether the job goes on.
+        if state.ending().is_some() && state.config().hosts.is_none() {
             logging::warn!(
                 "the job there has ended, but its store stays; for a new job, use a new directory"
             );

@@ -212,7 +212,8 @@ fn a_preempted_job_goes_on_in_its_directory() {
     let job = Job::of("[ -e saved ] || { touch saved; exit 75; }; echo resumed");
     let options = "--nodes 1 -n 1 --bind 127.0.0.1:0 --state-dir state";
     output(job.host("a", options), 75);
-    has(&output(job.host("a", options), 0), &["resumed"]);
+    let requeued = job.host("a", &format!("{options} --preempt-status 99"));
+    has(&output(requeued, 0), &["resumed"]);
 }
 
 #[test]

@@ -410,7 +410,7 @@ fn a_task_whose_agent_has_ended_gets_sigterm_within_the_grace() {
 #[test]
 fn an_agent_that_has_shut_down_and_is_about_to_exit_is_left_to() {
     preempted("-n 2", "task say=ready notice shutdown sleep=1500", 2, 75);
-    preempted("-n 1", "task shutdown say=ready sleep=200", 1, 0);
+    preempted("-n 1", "task shutdown say=ready sleep=200", 1, 75);
 }
 
 #[test]

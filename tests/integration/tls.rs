@@ -635,4 +635,7 @@ fn run_and_its_tasks_read_the_variables_alike() {
         ("COORDINATOR_TLS_CA", "\u{feff}"),
     ]);
     output(run, 0);
+    let mut run = coordinator(&format!("run -n 1 --no-tls -- {BINARY} set k v"));
+    run.env("COORDINATOR_TLS_CA", "/no/authority");
+    output(run, 0);
 }

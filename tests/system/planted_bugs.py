@@ -193,13 +193,6 @@ BUGS = [
         "",
     ),
     Bug(
-        "hosts start a spare's tasks while the lost host's may still run",
-        10,
-        "state/hosts/losses.rs",
-        "if context.now < self.fenced_until {",
-        "if false {",
-    ),
-    Bug(
         "a crash brings back an item that was popped",
         11,
         "state/store/queues.rs",

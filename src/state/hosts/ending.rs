@@ -7,7 +7,7 @@ use super::stage::{Run, Stage, Stopping};
 use super::table::{Leaving, Progress};
 use super::{Context, Decision, Hosts, WORDS_BYTES};
 use crate::error::{Error, error};
-use crate::protocol::hosts::{Failure, Notice, Order};
+use crate::protocol::hosts::{Failure, Order};
 use crate::state::call::{ClientId, Time};
 use crate::text::{clip, counted};
 
@@ -183,9 +183,7 @@ impl Hosts {
         let has_stopped = was_asked.is_some_and(|it| it.has_stopped_them());
         let is_unfinished = run.has_unfinished_task || has_stopped;
         let goes_on = is_unfinished && run.changes_hosts;
-        // SIGTERM that comes once every task has shut down preempts no work.
-        let was_done = run.notice == Some(Notice::BySignal) && self.has_finished(context);
-        let is_preempted = run.is_preempted && (is_unfinished || !was_done);
+        let is_preempted = run.is_preempted;
         if let Some(Failure { cause, .. }) = &cut_short {
             self.decisions.push(Decision::NoteCutShort(cause.clone()));
         }
@@ -350,6 +348,7 @@ impl Hosts {
             words,
         });
         self.failure = failure.clone();
+        self.may_resume = fate == Fate::Preempted;
         let exit = Order::Exit {
             status,
             failure,

@@ -125,6 +125,8 @@ pub fn take(records: &mut Records) -> Result<Option<Saved>> {
         fenced_until: all.fenced_until,
         jobs: all.jobs,
         command: None,
+        // Format 1 does not say how a job ended, and a preemption could end with 0.
+        may_resume: true,
         is_checkpointed: all.is_checkpointed,
     };
     Ok(Some(Saved {

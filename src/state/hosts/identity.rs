@@ -8,11 +8,7 @@ use crate::text::quoted;
 impl Hosts {
     /// A run id, or a state directory, is one job. That goes on after a preemption, as when it is requeued.
     pub(super) fn may_begin_again(&self) -> bool {
-        let Some(Order::Exit { status, .. }) = self.stage.exit() else {
-            return false;
-        };
-        let was_preempted = Some(*status) == self.policy.preempt_status;
-        !self.is_held && (!self.serves_one_job || was_preempted)
+        self.has_ended() && !self.is_held && (!self.serves_one_job || self.may_resume)
     }
 
     /// Whether the next host says what the job's command is.

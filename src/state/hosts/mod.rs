@@ -120,6 +120,8 @@ pub struct Hosts {
     serves_one_job: bool,
     /// The fingerprint of the job's command, once a host has given one.
     command: Option<u64>,
+    /// The job's latest end was a preemption.
+    may_resume: bool,
     budget: Arc<Budget>,
     table: HostTable,
     stage: Stage,
@@ -164,6 +166,7 @@ impl Hosts {
             run_id: config.run_id.clone(),
             serves_one_job: !config.run_id.is_empty() || !config.recovery_timeout.is_zero(),
             command: None,
+            may_resume: false,
             budget,
             stage: Stage::Gathering(Gathering::default()),
             jobs: Jobs::default(),

@@ -34,7 +34,7 @@ impl Hosts {
         })
     }
 
-    pub(super) fn has_finished(&self, context: Context<'_>) -> bool {
+    fn has_finished(&self, context: Context<'_>) -> bool {
         self.has_formed(context) && *context.membership.phase() == Phase::Finished
     }
 

@@ -26,9 +26,10 @@ pub struct SavedJob {
     pub jobs: Jobs,
     pub is_checkpointed: bool,
     pub command: Option<u64>,
+    pub may_resume: bool,
 }
 record!(SavedJob: stage, generation, roll_call, restarts, restarted_after, failure, arrivals, latest_arrival,
-    fenced_until, jobs, is_checkpointed, command);
+    fenced_until, jobs, is_checkpointed, command, may_resume);
 
 pub struct Saved {
     pub job: SavedJob,

@@ -48,6 +48,7 @@ impl Hosts {
                 jobs: self.jobs.clone(),
                 is_checkpointed: self.is_checkpointed,
                 command: self.command,
+                may_resume: self.may_resume,
             };
             writes.set(Kind::HostedJob, &(), Some(job));
         }
@@ -89,6 +90,7 @@ impl Hosts {
         self.fenced_until = job.fenced_until;
         self.jobs = job.jobs;
         self.command = job.command;
+        self.may_resume = job.may_resume;
         self.is_checkpointed = job.is_checkpointed;
         self.is_held = self.table.iter().any(|(_, host)| host.holds_coordinator);
         self.needs_review = true;

@@ -90,7 +90,7 @@ def test_an_exception_a_killed_host_and_sigterm_to_a_host(tmp_path: Path, start:
     d = start("d", join)
     d.expect("waits as a spare")
     c.process.terminate()
-    assert c.process.wait(LIMIT) == 0
+    assert c.process.wait(LIMIT) == 75
     c.expect("has been drained")
     d.expect("one of 2 after 2")
 

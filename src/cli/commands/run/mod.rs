@@ -17,7 +17,7 @@ use crate::cli::options::history::HistorySettings;
 use crate::cli::options::job::JobSettings;
 use crate::cli::options::settings::{DEFAULT_ADDRESS, Settings};
 use crate::cli::options::tls;
-use crate::environment::Vars;
+use crate::environment::{CERTIFICATE_VARIABLES, Vars};
 use crate::hosts::{Offer, Policy};
 use crate::launcher::{
     self, Enlister, Holder, Role, Setup, Spawner, Standby, TokenFile, Variables,
@@ -211,6 +211,10 @@ impl Run {
         ];
         if site.token().is_none() {
             variables.push(("COORDINATOR_NO_AUTH", "1".to_owned()));
+        }
+        if site.access.tls.is_refused {
+            // Inherited ones would turn it on.
+            variables.extend(CERTIFICATE_VARIABLES.map(|name| (name, String::new())));
         }
         variables.extend(tls::as_variables(&site.access.tls));
         variables
