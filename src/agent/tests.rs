@@ -1,5 +1,6 @@
 //! Each kind of wait is interrupted over real sockets, and what it leaves behind is checked.
 
+use std::io::Write;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
@@ -7,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{ConnectOptions, HostPlan, Hosted};
-use crate::protocol::{FrameReader, Handshake, Hello, SessionParams, small_frame};
+use crate::protocol::{FrameReader, Handshake, Hello, Reply, SessionParams, small_frame};
 use crate::transport::interrupt::Interrupt;
 use crate::{Agent, AgentState, Code, Coordinator, Result, Store, TaskState};
 
@@ -86,7 +87,7 @@ fn a_welcome_of_another_version_is_refused() {
     let server = thread::spawn(move || {
         let (mut socket, _) = listener.accept().unwrap();
         let _: Hello = FrameReader::default().message(&mut socket, 4096).unwrap();
-        std::io::Write::write_all(&mut socket, &welcome(3)).unwrap();
+        socket.write_all(&welcome(3)).unwrap();
         socket
     });
     let refusal = Store::builder(address)
@@ -104,19 +105,41 @@ fn a_welcome_of_another_version_is_refused() {
     server.join().unwrap();
 }
 
+#[test]
+fn still_waiting_does_not_outlast_the_request_timeout() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let store = Store::builder(listener.local_addr().unwrap()).no_auth(true);
+    let server = thread::spawn(move || {
+        let [_control, mut call] = [(); 2].map(|()| welcome_next(&listener));
+        let began = Instant::now();
+        while began.elapsed() < LONG && call.write_all(&small_frame(&Reply::Waiting)).is_ok() {
+            thread::sleep(Duration::from_millis(20));
+        }
+        began.elapsed() < LONG
+    });
+    let store = store.request_timeout(Duration::from_secs(1));
+    let store = store.connect().unwrap();
+    assert_eq!(
+        store.delete("k").unwrap_err().code(),
+        Code::DeadlineExceeded
+    );
+    assert!(server.join().unwrap(), "the call went on waiting");
+}
+
+fn welcome_next(listener: &TcpListener) -> TcpStream {
+    let (mut socket, _) = listener.accept().unwrap();
+    let _: Hello = FrameReader::default().message(&mut socket, 4096).unwrap();
+    socket
+        .write_all(&welcome(crate::protocol::VERSION))
+        .unwrap();
+    socket
+}
+
 /// Welcomes a control and a call connection, and then neither reads nor writes until `body` ends.
 fn with_frozen_coordinator(body: impl FnOnce(&Store)) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
-    let welcome = welcome(crate::protocol::VERSION);
-    let server = thread::spawn(move || {
-        [(); 2].map(|()| {
-            let (mut socket, _) = listener.accept().unwrap();
-            let _: Hello = FrameReader::default().message(&mut socket, 4096).unwrap();
-            std::io::Write::write_all(&mut socket, &welcome).unwrap();
-            socket
-        })
-    });
+    let server = thread::spawn(move || [(); 2].map(|()| welcome_next(&listener)));
     body(&Store::builder(address).no_auth(true).connect().unwrap());
     drop(server);
 }

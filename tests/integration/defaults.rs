@@ -346,3 +346,14 @@ fn a_helper_that_dies_is_replaced() {
     run.signal(Signal::KILL);
     eventually("the task's child has ended", || has_ended(grandchild));
 }
+
+#[test]
+fn a_reply_too_large_for_memory_is_refused_by_name() {
+    let coordinator = serve(tasks(1));
+    coordinator.store().set("k", vec![0; 70 << 20]).unwrap();
+    let get = format!("get k --address {}", coordinator.address());
+    has(
+        &output(limited("-d 60000", &get), 1),
+        &["no memory for a reply of 70 MiB"],
+    );
+}

@@ -230,3 +230,32 @@ fn peers_in(path: &Path) -> Option<Vec<SocketAddr>> {
     let address = Address::parse(&read_line_file(path, "address").ok()?).ok()?;
     address.resolve().ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use socket2::SockRef;
+
+    use super::*;
+
+    #[test]
+    fn a_silent_address_does_not_hold_up_one_that_listens() {
+        let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let [silent, listening] = [0, 1].map(|index| listeners[index].local_addr().unwrap());
+        // With its backlog full, a listener drops calls as a host that is down does.
+        SockRef::from(&listeners[0]).listen(0).unwrap();
+        let filler = TcpStream::connect(silent).unwrap();
+        // The port of a connection is taken, and nothing listens on it.
+        let refusing = filler.local_addr().unwrap();
+
+        let mut peers = vec![silent, refusing, listening];
+        let chosen = take_first_to_answer(&mut peers, Deadline::after(Duration::from_secs(30)));
+        assert_eq!(
+            (chosen, &peers[..]),
+            (Some(listening), &[silent, refusing][..])
+        );
+        let chosen = take_first_to_answer(&mut peers, Deadline::after(Duration::from_millis(500)));
+        assert_eq!((chosen, peers.len()), (Some(refusing), 0));
+    }
+}
