@@ -238,7 +238,7 @@ fn ctrl_z_stops_the_whole_job_and_counts_against_no_deadline() {
     eventually("all go on", || !pids.iter().copied().any(is_stopped));
     thread::sleep(ms(200));
     scratch.file("go", "");
-    run.finish(0);
+    run.finish(75);
 }
 
 #[test]
