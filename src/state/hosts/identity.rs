@@ -42,18 +42,19 @@ impl Hosts {
              for one job whose hosts run different commands, give the coordinator and every host one --run-id"
         ))
     }
-}
 
-/// The order that ended the job, for a host that would otherwise exit without a word, and without having run.
-pub fn for_latecomer(mut exit: Order) -> Order {
-    if let Order::Exit {
-        failure: None,
-        note: note @ None,
-        ..
-    } = &mut exit
-    {
-        *note =
-            Some("the job had finished before this host came, so nothing was run here".to_owned());
+    /// The order that ended the job, for a host that would otherwise exit without a word, and without having run.
+    pub(super) fn for_latecomer(mut exit: Order) -> Order {
+        if let Order::Exit {
+            failure: None,
+            note: note @ None,
+            ..
+        } = &mut exit
+        {
+            *note = Some(
+                "the job had finished before this host came, so nothing was run here".to_owned(),
+            );
+        }
+        exit
     }
-    exit
 }

@@ -35,7 +35,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::identity::for_latecomer;
 use self::jobs::Jobs;
 use self::pause::Pauses;
 use self::placement::Slots;
@@ -274,7 +273,7 @@ impl Hosts {
         self.needs_review = true;
         self.note(client, &format!("has come, with room for {tasks}"));
         let order = match &self.stage {
-            Stage::Ended(exit) => for_latecomer(exit.clone()),
+            Stage::Ended(exit) => Hosts::for_latecomer(exit.clone()),
             Stage::Gathering(gathering) => self.wait_order(gathering.note.clone()),
             Stage::Running(_) => self.wait_order(Some(self.why_a_newcomer_waits())),
         };
