@@ -57,10 +57,10 @@ class Job:
         self, case: unittest.TestCase, options: str, *program: str, http: str = "", token: str = TOKEN
     ) -> None:
         self.case = case
-        self.env = {"PATH": os.environ["PATH"], "COORDINATOR_TOKEN": token}
         self.directory = Path(case.enterContext(tempfile.TemporaryDirectory()))
         log = self.directory / "log"
         (self.directory / "token").write_text(token)
+        self.env = {"PATH": os.environ["PATH"], "COORDINATOR_TOKEN_FILE": str(self.directory / "token")}
         options += " --token-file token"
         command = [COORDINATOR, *options.split(), "--bind", "127.0.0.1:0", "--http", http or "127.0.0.1:0"]
         with log.open("w") as output:

@@ -95,6 +95,6 @@ def test_an_exception_a_killed_host_and_sigterm_to_a_host(tmp_path: Path, start:
     d.expect("one of 2 after 2")
 
     a.process.terminate()
-    assert [host.process.wait(LIMIT) for host in (a, d)] == [1, 1]
+    assert [host.process.wait(LIMIT) for host in (a, d)] == [75, 75]
     [cause] = {host.expect(r"the job failed: (.*)\n") for host in (a, d)}
     assert "SIGTERM" in cause
