@@ -96,5 +96,5 @@ def test_an_exception_a_killed_host_and_sigterm_to_a_host(tmp_path: Path, start:
 
     a.process.terminate()
     assert [host.process.wait(LIMIT) for host in (a, d)] == [75, 75]
-    [cause] = {host.expect(r"the job failed: (.*)\n") for host in (a, d)}
+    [cause] = {host.expect(r"the job was preempted, so the exit status is 75: (.*)\n") for host in (a, d)}
     assert "SIGTERM" in cause
