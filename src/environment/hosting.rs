@@ -7,7 +7,6 @@ use super::launchers::NamedHost;
 use super::reach;
 use crate::agent::{AgentBuilder, ConnectOptions, Host, HostPlan, Hosted, Store};
 use crate::error::{Error, Result};
-use crate::front::gate::Gate;
 use crate::protocol::token::generate_token;
 use crate::server::{Coordinator, CoordinatorBuilder};
 use crate::settings::Access;
@@ -40,7 +39,7 @@ impl HostPlan for Hosting {
         if let Some(NamedHost { variable, host }) = self.sought_at.first()
             && bind.is_loopback()
         {
-            match Gate::new(&builder.access)?.check_for_network() {
+            match builder.access.check_for_network() {
                 Ok(()) => bind = Address::every_interface(bind.port),
                 Err(fault) => {
                     let fault = fault.message();

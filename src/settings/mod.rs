@@ -45,6 +45,13 @@ impl Access {
         }
     }
 
+    /// Fails if a listener with these settings would have to stay on loopback. It reads no certificate,
+    /// whose file may be a pipe.
+    pub fn check_for_network(&self) -> Result<()> {
+        check_token_for_network(self.token()?.as_ref(), self.tls.cert.is_some())?;
+        check_tls_for_network(self.tls.scope())
+    }
+
     /// Empty if there is none.
     pub fn run_id(&self) -> &str {
         self.run_id.as_deref().unwrap_or_default()

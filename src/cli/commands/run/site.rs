@@ -6,7 +6,6 @@ use crate::cli::options::job::needs_nodes;
 use crate::cli::options::settings::{DEFAULT_ADDRESS, DEFAULT_PORT};
 use crate::cli::options::tls::check_for_own_coordinator;
 use crate::environment::Vars;
-use crate::front::gate::Gate;
 use crate::hosts::{MeetingPoint, Policy};
 use crate::protocol::token::{Token, generate_token};
 use crate::settings::Access;
@@ -66,7 +65,7 @@ impl Run {
         access.tls = settings.tls.or(vars)?;
         // Every host says so, since the others would wait for minutes for one that cannot start.
         if meeting_point.as_ref().is_some_and(|it| it.leaves_loopback) {
-            Gate::new(&access)?.check_for_network()?;
+            access.check_for_network()?;
         }
         if bind.is_some() || settings.state_dir.is_some() {
             check_for_own_coordinator(&access.tls)?;
