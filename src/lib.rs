@@ -90,8 +90,8 @@ pub mod status;
 pub mod testing;
 
 pub use agent::{
-    Agent, AgentBuilder, AgentState, Gathered, Group, LockGuard, Number, Pending, Section, Store,
-    StoreBuilder, Watch, WatchEvent,
+    Agent, AgentBuilder, AgentState, Gathered, Group, ItemGuard, LockGuard, Number, Pending,
+    Section, Store, StoreBuilder, Watch, WatchEvent,
 };
 pub use cluster::task::{IntoTask, TaskId, TaskState, TaskStatus};
 pub use cluster::topology::{Device, GlobalDevice, Topology};

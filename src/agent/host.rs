@@ -61,6 +61,25 @@ impl Host {
         (!self.session.is_recoverable()).then_some(interval)
     }
 
+    /// What the coordinator knows this host by, for [`confirm_end`](Self::confirm_end).
+    pub fn id(&self) -> u64 {
+        self.session.incarnation
+    }
+
+    /// Says, from another process, that the host with this [`id`](Self::id) and all its tasks have died.
+    ///
+    /// Other hosts can then start its tasks without waiting for its lease to run out.
+    pub fn confirm_end(store: &Store, id: u64) -> Result<()> {
+        let mut call = Call::begin(&store.sessions, store.sessions.request_timeout)?;
+        call.ask(Request::HostEnded { host: id }, &[]).map(drop)
+    }
+
+    /// The coordinator's address as it was given, whose names its certificate may be for.
+    #[cfg(feature = "cli")]
+    pub(crate) fn given_address(&self) -> String {
+        self.sessions.target.address.to_string()
+    }
+
     /// Where this host reaches the coordinator, and its tasks can.
     pub fn coordinator_address(&self) -> SocketAddr {
         self.session.peer()

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::item::ItemGuard;
 use super::lock::LockGuard;
 use super::pending::Pending;
 use super::session::SessionManager;
@@ -325,7 +326,19 @@ impl Store {
         if_present(outcome.map(|response| response.payload))
     }
 
-    /// How many items a queue holds.
+    /// As [`pop`](Self::pop), but the item goes back to the queue unless its guard is finished.
+    ///
+    /// So a worker that fails or dies loses no item, and an item may be worked on twice.
+    pub fn reserve(&self, queue: impl AsRef<str>, timeout: Duration) -> Result<ItemGuard> {
+        ItemGuard::reserve(&self.sessions, self.key(queue)?, Some(timeout))
+    }
+
+    /// As [`reserve`](Self::reserve), but returns `None` at once if the queue is empty.
+    pub fn try_reserve(&self, queue: impl AsRef<str>) -> Result<Option<ItemGuard>> {
+        if_present(ItemGuard::reserve(&self.sessions, self.key(queue)?, None))
+    }
+
+    /// How many items a queue holds, without those that are reserved.
     pub fn queue_len(&self, queue: impl AsRef<str>) -> Result<u64> {
         let queue = self.key(queue)?;
         let response = self.exchange(Request::QueueLength { queue }, &[])?;
@@ -419,7 +432,7 @@ fn give_back_late_item(call: Call, queue: String) {
     });
 }
 
-fn if_present(outcome: Result<Vec<u8>>) -> Result<Option<Vec<u8>>> {
+fn if_present<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(error) if error.code() == Code::NotFound && error.root_cause().is_none() => Ok(None),
         other => other.map(Some),

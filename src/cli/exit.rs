@@ -5,6 +5,9 @@ use std::io;
 use crate::output::console;
 use crate::{Code, Error};
 
+/// The exit status for an absent key or an empty queue.
+pub const ABSENT: u8 = 3;
+
 pub enum Failure {
     Usage(String),
     Failed(String),
@@ -47,7 +50,7 @@ pub fn exit_status(outcome: Outcome) -> u8 {
         Ok(()) | Err(Failure::OutputClosed) => (0, None),
         Err(Failure::Failed(line)) => (1, Some(line)),
         Err(Failure::Usage(line)) => (2, Some(line)),
-        Err(Failure::Absent(line)) => (3, Some(line)),
+        Err(Failure::Absent(line)) => (ABSENT, Some(line)),
         Err(Failure::Said(status)) => return status,
     };
     if let Some(line) = line {

@@ -3,6 +3,7 @@
 mod commands;
 mod discovery;
 mod exit;
+mod guarded;
 mod options;
 mod values;
 mod waiting;
@@ -60,7 +61,7 @@ enum Command {
     Increment(keys::Increment),
     /// Add an item to the back of a queue
     Push(queues::Push),
-    /// Take the item at the front of a queue, and print it byte for byte
+    /// Take the item at the front of a queue, and print it or run a command on it
     Pop(queues::Pop),
     /// Wait until so many callers wait under one name
     Barrier(barrier::Barrier),
@@ -83,12 +84,12 @@ enum Command {
     #[command(hide = true)]
     InternalReaper(helpers::Reaper),
     #[command(hide = true)]
-    InternalLockGuard(lock::guard::Guard),
+    InternalLockGuard(guarded::guard::Guard),
 }
 
 /// Runs the command with `arguments`, which do not include its name, and returns its exit status.
 ///
-/// `run` and `lock` start helpers that are further copies of the command. `own_command` is the
+/// `run`, `lock` and `pop` start helpers that are further copies of the command. `own_command` is the
 /// program and any first arguments that lead back to this function, such as `python -m package`.
 ///
 /// Call it once, on the main thread, and exit when it returns. Unlike the rest of the library,
@@ -123,7 +124,7 @@ pub fn main(own_command: &[OsString], arguments: impl IntoIterator<Item = OsStri
         Command::Watch(command) => command.run(),
         Command::Increment(command) => command.run(),
         Command::Push(command) => command.run(),
-        Command::Pop(command) => command.run(),
+        Command::Pop(command) => command.run(own_command),
         Command::Barrier(command) => command.run(),
         Command::Evict(command) => command.run(),
         Command::Drain(command) => command.run(),

@@ -13,6 +13,7 @@ use crossbeam_channel::{Receiver, Sender, TryRecvError};
 use rustix::process::{Signal, WaitOptions, wait};
 
 use super::forward::{Source, Stream, forward};
+pub use super::guard::Variables;
 use super::guard::reaper::{Reaper, group_is_empty, signal_group};
 use super::guard::{Message, tied_child};
 use super::logs::{LogDir, LogFile};
@@ -23,9 +24,6 @@ use crate::{Result, TaskId};
 
 /// How long the tasks' output may go on after they have all ended, as through a filter of theirs.
 pub const OUTPUT_LINGER: Duration = Duration::from_millis(500);
-
-/// Environment variables, each with its value.
-pub type Variables = Vec<(&'static str, String)>;
 
 /// Starts this host's processes, each in a group of its own that the reaper knows.
 pub struct Spawner {
@@ -42,11 +40,13 @@ pub struct Spawner {
 
 impl Spawner {
     /// `variables` are for every process, and `leftovers` are removed even if `run` is killed.
+    /// `job_token` is for the reaper, which cannot go through this host's relay as the tasks may.
     pub fn new(
         own_command: &[OsString],
         program: &[OsString],
         variables: Variables,
         token_file: Option<TokenFile>,
+        job_token: Option<&str>,
         log_dir: Option<&Path>,
         leftovers: &[&Path],
     ) -> Result<Spawner> {
@@ -55,12 +55,18 @@ impl Spawner {
         let (reader, writer) = io::pipe()?;
         let mut leftovers = leftovers.to_vec();
         leftovers.extend(token_file.iter().filter_map(|it| it.path.as_deref()));
+        let mut access = variables.clone();
+        access.push((
+            "COORDINATOR_TOKEN",
+            job_token.unwrap_or_default().to_owned(),
+        ));
+        access.push(("COORDINATOR_TOKEN_FILE", String::new()));
         Ok(Spawner {
             own_command: own_command.to_vec(),
             program: program.to_vec(),
             variables,
             log_dir: log_dir.map(LogDir::create).transpose()?,
-            reaper: Reaper::start(own_command, &leftovers)?,
+            reaper: Reaper::start(own_command, &leftovers, access)?,
             token_file,
             job_reader: Arc::new(reader),
             job_writer: Some(writer),

@@ -6,7 +6,6 @@ use crossbeam_channel::Receiver;
 use rustix::process::Signal;
 
 use super::enlister::Enlister;
-use super::limits::TightLimit;
 use super::process::Spawner;
 use super::role::Role;
 use crate::output::console;
@@ -30,7 +29,6 @@ pub struct Setup {
     pub enlister: Enlister,
     pub spawner: Spawner,
     pub signals: Receiver<Signal>,
-    pub tight_limits: Vec<TightLimit>,
     /// The shell command of `--check`.
     pub check: Option<String>,
     pub torch: bool,

@@ -13,7 +13,7 @@ use super::codec::record;
 pub const LOCKS_PER_CLIENT: usize = 1024;
 
 /// What a heartbeat says of its sender's locks. A ticket is a number that the client gives to one
-/// request for a lock.
+/// request for a lock, or to reserve an item of a queue.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LockReport {
     /// When it was sent, by the client's own clock.
@@ -23,6 +23,14 @@ pub struct LockReport {
     pub tickets: Vec<u64>,
 }
 record!(LockReport: stamp, last_ticket, tickets);
+
+impl LockReport {
+    /// Tells whether a ticket has been given up.
+    pub fn given_up(&self) -> impl Fn(u64) -> bool {
+        let wanted = BTreeSet::from_iter(&self.tickets);
+        move |ticket| ticket <= self.last_ticket && !wanted.contains(&ticket)
+    }
+}
 
 /// Its times are by a clock that never stops, not even while the process or its host does.
 #[derive(Default)]

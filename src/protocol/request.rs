@@ -96,6 +96,17 @@ pub enum Request {
     QueueLength {
         queue: String,
     },
+    /// A pop whose item goes back to its queue if a heartbeat leaves the ticket out, or the client ends.
+    /// Without a timeout it does not wait.
+    Reserve {
+        queue: String,
+        ticket: u64,
+        timeout: Option<Duration>,
+    },
+    /// Drops a reserved item for good.
+    Finish {
+        ticket: u64,
+    },
     /// Whether all the keys are present. With a timeout, it waits until they are.
     Contains {
         keys: Vec<String>,
@@ -171,6 +182,10 @@ pub enum Request {
     HostReport {
         report: Report,
     },
+    /// The process of the host with this incarnation has died, and so have its tasks.
+    HostEnded {
+        host: u64,
+    },
 
     /// Makes its connection the client's sentinel. It is no business of the rules.
     Sentinel,
@@ -209,6 +224,8 @@ choice!(Request, "request":
     0x33 => Unwatch,
     0x34 => Lock { name, ticket, host, pid, timeout },
     0x35 => LockHolder { name },
+    0x36 => Reserve { queue, ticket, timeout },
+    0x37 => Finish { ticket },
     0x38 => Meet { name, count, who, timeout },
     0x40 => Status { json },
     0x41 => Abort { message },
@@ -220,6 +237,7 @@ choice!(Request, "request":
     0x51 => NextOrder,
     0x52 => HostReport { report },
     0x53 => EnlistJobs { offer, ip, jobs, identity },
+    0x54 => HostEnded { host },
 );
 
 impl Request {
@@ -269,6 +287,7 @@ impl Request {
                 | GetMany { .. }
                 | Contains { .. }
                 | Pop { .. }
+                | Reserve { .. }
                 | NextChanges
                 | Lock { .. }
                 | Meet { .. }

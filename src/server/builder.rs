@@ -34,6 +34,7 @@ pub struct CoordinatorBuilder {
     jobs: Vec<(String, usize)>,
     store_only: bool,
     relayed: bool,
+    may_have_predecessor: Option<bool>,
     hosts: Option<Policy>,
     recoverable: Vec<String>,
     wait_for_all: bool,
@@ -55,6 +56,7 @@ impl Default for CoordinatorBuilder {
             jobs: Vec::new(),
             store_only: false,
             relayed: false,
+            may_have_predecessor: None,
             hosts: None,
             recoverable: Vec::new(),
             wait_for_all: true,
@@ -102,6 +104,15 @@ impl CoordinatorBuilder {
     /// Only then can there be more tasks than this process has room for threads.
     pub fn relayed(self, relayed: bool) -> Self {
         Self { relayed, ..self }
+    }
+
+    /// Says whether clients may have found another coordinator where they find this one. If so, no lock is
+    /// granted for one heartbeat timeout, in which that one's leases run out, unless a state directory has its locks.
+    ///
+    /// By default only a coordinator that is bound to port 0 has no predecessor.
+    pub fn may_have_predecessor(mut self, may_have_predecessor: bool) -> Self {
+        self.may_have_predecessor = Some(may_have_predecessor);
+        self
     }
 
     /// Lets this job lose tasks, and take replacements, without failing the cluster.
@@ -238,8 +249,9 @@ impl CoordinatorBuilder {
     }
 
     /// Starts to serve at `host:port`. Port 0 picks a free one, and `[::]` takes both IPv4 and IPv6.
-    pub fn bind(self, address: impl ToString) -> Result<Coordinator> {
+    pub fn bind(mut self, address: impl ToString) -> Result<Coordinator> {
         let address = Address::parse(&address.to_string())?;
+        self.may_have_predecessor.get_or_insert(address.port != 0);
         let is_saved = self.state_dir.is_some();
         self.start(|network| bind(&address, network, is_saved))
     }
@@ -401,6 +413,7 @@ impl CoordinatorBuilder {
             limits,
             devices_timeout: self.devices_timeout,
             single_generation: self.single_generation,
+            may_have_predecessor: self.may_have_predecessor.unwrap_or(true),
             protection: Protection::default(),
             presets: self.fingerprint_of_presets(),
         })

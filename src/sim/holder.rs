@@ -9,6 +9,8 @@ pub struct Holder {
     pub lease: Lease,
     /// The ticket and the name of each lock that it was granted.
     granted: Vec<(u64, String)>,
+    /// The tickets of the items that it has reserved.
+    pub reserved: Vec<u64>,
 }
 
 impl Holder {

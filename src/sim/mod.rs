@@ -112,6 +112,7 @@ fn config(layout: Layout) -> Config {
         single_generation: false,
         protection: Default::default(),
         presets: None,
+        may_have_predecessor: false,
         started_at: std::time::UNIX_EPOCH,
     }
 }

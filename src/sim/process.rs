@@ -230,7 +230,9 @@ impl Process {
     pub fn abandon(&mut self, slot: u32) {
         if slot != SPARE_SLOT {
             if let Some(call) = self.slots[slot as usize].in_flight.take()
-                && let Request::Lock { ticket, .. } = call.request
+                && let Request::Lock { ticket, .. }
+                | Request::Reserve { ticket, .. }
+                | Request::Finish { ticket } = call.request
             {
                 self.holder.lease.give_up(ticket);
             }
@@ -294,6 +296,9 @@ impl Process {
             self.next_heartbeat = now + HEARTBEAT_TIMEOUT / 4;
             self.send_heartbeat();
         }
+        if self.workload.is_resting(now) {
+            return;
+        }
         if self.one_in(5) && self.holder.release_oldest() {
             self.send_heartbeat();
         }
@@ -331,6 +336,16 @@ impl Process {
             MAIN_SLOT if self.rank.is_some() => self.workload.join(),
             STORE_SLOT | SIDE_SLOT if self.workload.wants_lock() => {
                 self.workload.lock(self.holder.lease.take_ticket()?)
+            }
+            STORE_SLOT | SIDE_SLOT if self.workload.wants_item() => {
+                match self.holder.reserved.pop() {
+                    None => self.workload.reserve(self.holder.lease.take_ticket()?),
+                    Some(ticket) if self.one_in(2) => Request::Finish { ticket },
+                    Some(ticket) => {
+                        self.holder.lease.give_up(ticket);
+                        return None;
+                    }
+                }
             }
             STORE_SLOT if is_member || self.one_in(3) => return Some(self.workload.store_call()),
             // A watcher is often slow, so that changes pile up.
@@ -434,6 +449,15 @@ impl Process {
                 Outcome::Number(_) => self.holder.note_grant(*ticket, name),
                 _ => _ = self.holder.lease.give_up(*ticket),
             }
+        }
+        match (&call.request, &outcome) {
+            (Request::Reserve { ticket, .. }, Outcome::Done(_)) => {
+                self.holder.reserved.push(*ticket)
+            }
+            (Request::Reserve { ticket, .. } | Request::Finish { ticket }, _) => {
+                _ = self.holder.lease.give_up(*ticket)
+            }
+            _ => {}
         }
         let reason = outcome.failure().map(|failure| failure.reason);
         if reason == Some(Reason::Withdrawn) {

@@ -176,9 +176,19 @@ impl Workload {
         Request::Watch { key: self.path() }
     }
 
-    /// Some runs ask for locks all the time, so that holders fail while others wait.
+    /// Some runs ask for locks all the time, so that holders fail while others wait. Others never do,
+    /// so that their heartbeats are routine, and a relay merges them.
     pub fn wants_lock(&mut self) -> bool {
-        self.one_in(if self.script % 5 == 1 { 3 } else { 40 })
+        match self.script % 5 {
+            1 => self.one_in(3),
+            2 => false,
+            _ => self.one_in(40),
+        }
+    }
+
+    /// Those runs also rest in every other second, since any request sends a relay's batch on its way.
+    pub fn is_resting(&self, now: Time) -> bool {
+        self.script % 5 == 2 && now.as_secs() % 2 == 1
     }
 
     pub fn lock(&mut self, ticket: u64) -> Request {
@@ -200,6 +210,20 @@ impl Workload {
             host: "east".into(),
             pid: ticket as u32 % 10,
             timeout: pick(&mut self.random, &timeouts),
+        }
+    }
+
+    /// The runs that keep to one queue often reserve its items.
+    pub fn wants_item(&mut self) -> bool {
+        self.script.is_multiple_of(6) && self.one_in(4)
+    }
+
+    pub fn reserve(&mut self, ticket: u64) -> Request {
+        let timeout = self.timeout();
+        Request::Reserve {
+            queue: "q".into(),
+            ticket,
+            timeout: (!self.one_in(4)).then_some(timeout),
         }
     }
 

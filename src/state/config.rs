@@ -35,6 +35,8 @@ pub struct Config {
     pub devices_timeout: Option<Duration>,
     /// Refuses to form a second time.
     pub single_generation: bool,
+    /// Whether its clients may have come to another coordinator before, of which it has no state.
+    pub may_have_predecessor: bool,
     pub protection: Protection,
     /// A fingerprint of the keys that are set at the start, if there are any.
     pub presets: Option<u64>,
@@ -139,6 +141,7 @@ impl Config {
             limits: Limits::default(),
             devices_timeout: None,
             single_generation: false,
+            may_have_predecessor: false,
             protection: Protection::default(),
             presets: None,
         }

@@ -353,7 +353,9 @@ impl State {
         if let Some(report) = &heartbeat.locks
             && heartbeat.goodbye.is_none()
         {
-            self.locks.hear(&self.sessions, client, report);
+            let given_up = report.given_up();
+            self.locks.release_chosen(&self.sessions, client, &given_up);
+            self.store.give_back(&self.sessions, client, &given_up);
             self.route();
             if self.sessions.has_lease(client) {
                 response.stamp = report.stamp;
@@ -362,7 +364,7 @@ impl State {
         if heartbeat.goodbye.is_some() {
             self.host_gone(client, None);
             self.disconnect(client);
-            self.locks.release_all(&self.sessions, client);
+            self.locks.release_chosen(&self.sessions, client, |_| true);
             self.sessions.forget(client);
             response.closed = Some(error!(Cancelled, "the client has said goodbye"));
         }

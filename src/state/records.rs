@@ -39,9 +39,10 @@ pub enum Kind {
     HostName = 22,
     HostSlots = 23,
     TaskProcess = 24,
+    ReservedItem = 25,
 }
 
-const KINDS: RangeInclusive<u8> = Kind::Job as u8..=Kind::TaskProcess as u8;
+const KINDS: RangeInclusive<u8> = Kind::Job as u8..=Kind::ReservedItem as u8;
 
 /// One record, as it was read back.
 #[derive(Clone, Debug, PartialEq)]

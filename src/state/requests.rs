@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use super::State;
 use super::answer::Answer;
 use super::call::{CallId, Caller, Outcome, Step};
+use super::hosts::takes_no_hosts;
 use super::membership::{Membership, Process};
 use super::rounds::Arrival;
 use super::sessions::{Admission, forgotten, withdrawn};
@@ -146,6 +147,11 @@ impl State {
             Request::NextOrder => self.serve_host(|hosts, _| hosts.next_order(call)),
             Request::HostReport { report } => {
                 self.serve_host(|hosts, context| hosts.take_report(context, call.client, report))?;
+                Ok(Step::Done(Answer::done()))
+            }
+            Request::HostEnded { host } => {
+                let hosts = self.hosts.as_mut().ok_or_else(takes_no_hosts)?;
+                hosts.take_end_of(now, host);
                 Ok(Step::Done(Answer::done()))
             }
             Request::TaskStates { ranks } => {

@@ -224,7 +224,7 @@ impl State {
     fn end_session(&mut self, client: ClientId, refusal: Error) {
         if let Some(refusal) = self.sessions.end(client, refusal) {
             self.end_waits(client, &refusal.into(), |_| true);
-            self.store.release(client);
+            self.store.release(&self.sessions, client);
             self.blame.remove(self.now, client);
             self.locks.let_lapse(&self.sessions, client);
         }
@@ -290,6 +290,7 @@ impl State {
             ("a timer", self.next_timeout() != super::Time::MAX),
             ("a watcher", self.store.watch_count() > 0),
             ("a claim", self.store.has_claims()),
+            ("a reserved item", self.store.has_reserved_items()),
             ("a lock", !self.locks.is_empty()),
             ("a place in the order of blame", !self.blame.is_empty()),
         ];

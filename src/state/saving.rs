@@ -43,6 +43,7 @@ struct Job {
 record!(Job: incarnation, run_id, jobs, recoverable, has_hosts, heartbeat_timeout, calls_in_flight;
     optional: protection, presets);
 
+#[derive(Default)]
 struct Counts {
     /// By the awake clock, which goes on from here.
     now: Time,
@@ -52,8 +53,9 @@ struct Counts {
     store: (u64, u64),
     /// The history's generation and its last id.
     history: (u64, u64),
+    are_locks_held_back: bool,
 }
-record!(Counts: now, last_session, last_fence, store, history);
+record!(Counts: now, last_session, last_fence, store, history; optional: are_locks_held_back);
 
 impl Job {
     fn of(config: &Config) -> Job {
@@ -214,6 +216,7 @@ impl State {
             last_fence: self.locks.last_fence(),
             store: self.store.generations(),
             history: self.history.position(),
+            are_locks_held_back: self.locks.are_held_back(),
         };
         let mut writes = Writes::default();
         writes.set(Kind::Job, &(), Some(Job::of(&self.config)));
@@ -300,9 +303,12 @@ impl State {
         state.membership.restore(&mut records, counts.now)?;
         state.rounds.restore(&mut records)?;
         state.store.restore(&mut records, counts.store)?;
-        state
-            .locks
-            .restore(&mut records, &state.sessions, counts.now, counts.last_fence)?;
+        state.locks.restore(
+            &mut records,
+            &state.sessions,
+            counts.now,
+            (counts.last_fence, counts.are_locks_held_back),
+        )?;
         state.history.restore(&mut records, counts.history)?;
         if let Some(hosts) = &mut state.hosts {
             hosts.restore(&mut records)?;

@@ -36,7 +36,7 @@ pub fn of_this_process() -> Vec<Ancestor> {
 
 /// A process, and its parent's pid.
 fn read(pid: u32) -> Option<(Ancestor, u32)> {
-    let (name, parent) = processes::name_and_parent(pid)?;
+    let processes::Stat { name, parent, .. } = processes::stat(pid)?;
     let line = processes::read(pid, "cmdline")?;
     let ancestor = Ancestor {
         pid,

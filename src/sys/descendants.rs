@@ -27,8 +27,8 @@ pub fn signal(pid: u32, signal: Signal) {
 pub fn signal_all(which: Signal) {
     let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
     for pid in processes::all() {
-        if let Some((_, parent)) = processes::name_and_parent(pid) {
-            children.entry(parent).or_default().push(pid);
+        if let Some(stat) = processes::stat(pid) {
+            children.entry(stat.parent).or_default().push(pid);
         }
     }
     let mut found = children.remove(&process::id()).unwrap_or_default();

@@ -9,7 +9,7 @@ pub mod descriptors;
 pub mod memory;
 pub mod mounts;
 pub mod private;
-mod processes;
+pub mod processes;
 #[cfg(feature = "cli")]
 pub mod signals;
 pub mod threads;

@@ -24,10 +24,26 @@ pub fn field<'a>(status: &'a str, label: &str) -> Option<&'a str> {
     rest.split_whitespace().next()
 }
 
-/// The kernel's short name for a process, and its parent's pid.
-pub fn name_and_parent(pid: u32) -> Option<(String, u32)> {
-    // It reads `PID (NAME) STATE PARENT ...`, where the name may hold anything.
+/// What the kernel says of a process in short.
+pub struct Stat {
+    pub name: String,
+    /// False for one that only waits to be reaped.
+    pub is_alive: bool,
+    pub parent: u32,
+    pub group: u32,
+}
+
+pub fn stat(pid: u32) -> Option<Stat> {
+    // It reads `PID (NAME) STATE PARENT GROUP ...`, where the name may hold anything.
     let stat = read(pid, "stat")?;
     let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
-    Some((name.to_owned(), fields.split(' ').nth(1)?.parse().ok()?))
+    let fields = Vec::from_iter(fields.split(' '));
+    // A process whose first thread has ended shows as a zombie while its others run.
+    let has_threads = *fields.get(17)? != "1" && fields[17] != "0";
+    Some(Stat {
+        name: name.to_owned(),
+        is_alive: !matches!(fields[0], "Z" | "X") || has_threads,
+        parent: fields[1].parse().ok()?,
+        group: fields[2].parse().ok()?,
+    })
 }

@@ -34,6 +34,8 @@ mod node_front;
 #[cfg(feature = "cli")]
 mod operating;
 mod outliving;
+#[cfg(feature = "cli")]
+mod overlaps;
 mod processes;
 mod recovery;
 mod reference;

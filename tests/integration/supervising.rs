@@ -506,31 +506,12 @@ fn too_few_descriptors_stop_run_before_any_task_and_the_advised_number_is_enough
             "task shutdown",
         )
     };
-    let log = output(limited(60), 1);
-    assert!(!log.contains("[worker:"), "{log}");
-    output(limited(number_after(&log, "raise `ulimit -n` to")), 0);
-}
-
-#[test]
-fn descriptors_that_are_too_few_for_agents_stop_only_agents() {
-    let limited = |tasks, script| wrapped("prlimit --nofile=256", tasks, script);
-    has(&output(limited("-n 70", "true"), 0), &["raise `ulimit -n`"]);
-    // Either a task cannot be started, or one cannot connect.
-    let log = output(limited("-n 80", "task barrier=600000 shutdown"), 1);
-    has(last_line(&log), &["raise `ulimit -n`"]);
-
-    // None connects until all have been started.
-    let scratch = Scratch::new();
-    let go = scratch.path("go");
-    let script = format!(
-        "[ $rank = 79 ] && touch {go}; until [ -e {go} ]; do sleep 0.5; done; \
-         task barrier=600000 shutdown"
-    );
-    let log = output(wrapped("prlimit --nofile=256", "-n 80", &script), 1);
-    has(
-        last_line(&log),
-        &["a limit was reached", "raise `ulimit -n`"],
-    );
+    // The second is enough for their pipes, but not for their connections.
+    for limit in [60, 120] {
+        let log = output(limited(limit), 1);
+        assert!(!log.contains("[worker:"), "{log}");
+        output(limited(number_after(&log, "raise `ulimit -n` to")), 0);
+    }
 }
 
 #[test]
@@ -553,14 +534,7 @@ fn too_few_threads_stop_run_before_any_task_and_the_advised_number_is_enough() {
         let wrapper = format!("{user} prlimit --nproc={limit}");
         wrapped(&wrapper, "-n 30", "echo started")
     };
-    // There is room for these tasks, though there would be none for as many agents.
-    if getuid().is_root() {
-        has(&output(limited(180), 0), &["raise `ulimit -u`"]);
-        let wrapper = format!("{user} prlimit --nproc=130");
-        let log = output(wrapped(&wrapper, "-n 30", "task shutdown"), 1);
-        has(last_line(&log), &["raise `ulimit -u`"]);
-    }
-    for limit in [1, 3, 60] {
+    for limit in [1, 3, 60, 130] {
         let log = output(limited(limit), 1);
         assert!(!log.contains("[worker:"), "{log}");
         let advised = number_after(last_line(&log), "raise `ulimit -u` to");

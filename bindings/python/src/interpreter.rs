@@ -160,6 +160,12 @@ impl<T: Send> DroppedWithoutGil<T> {
     pub fn new(handle: T) -> Self {
         Self(Some(handle))
     }
+
+    pub fn into_inner(mut self) -> T {
+        self.0
+            .take()
+            .expect("only the end of this takes the handle")
+    }
 }
 
 impl<T: Send> Deref for DroppedWithoutGil<T> {

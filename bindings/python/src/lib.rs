@@ -12,6 +12,7 @@ mod errors;
 mod fork;
 mod group;
 mod interpreter;
+mod item;
 mod lock;
 mod logger;
 mod pending;
@@ -48,6 +49,7 @@ mod _native {
         coordinator::Coordinator,
         ending::{_end_agents, _is_clean_status, _prepare_exit, _report_uncaught},
         group::Group,
+        item::ItemGuard,
         lock::LockGuard,
         pending::Pending,
         section::Section,

@@ -9,6 +9,7 @@ use crate::arguments::{
 };
 use crate::errors::checked;
 use crate::interpreter::{DroppedWithoutGil, blocking};
+use crate::item::ItemGuard;
 use crate::lock::LockGuard;
 use crate::pending::Pending;
 use crate::records::{self, Object};
@@ -242,7 +243,25 @@ impl Store {
         blocking(py, || self.0.try_pop(queue))
     }
 
-    /// How many items a queue holds.
+    /// As `pop`, but the item goes back to the queue unless its guard is finished, as a `with` block does.
+    #[pyo3(signature = (queue, timeout=None))]
+    fn reserve(
+        &self,
+        py: Python<'_>,
+        queue: &str,
+        timeout: Option<Seconds>,
+    ) -> PyResult<ItemGuard> {
+        let guard = blocking(py, || self.0.reserve(queue, or_unlimited(timeout)))?;
+        Ok(ItemGuard::new(py, guard))
+    }
+
+    /// As `reserve`, but returns `None` at once if the queue is empty.
+    fn try_reserve(&self, py: Python<'_>, queue: &str) -> PyResult<Option<ItemGuard>> {
+        let guard = blocking(py, || self.0.try_reserve(queue))?;
+        Ok(guard.map(|guard| ItemGuard::new(py, guard)))
+    }
+
+    /// How many items a queue holds, without those that are reserved.
     fn queue_len(&self, py: Python<'_>, queue: &str) -> PyResult<u64> {
         blocking(py, || self.0.queue_len(queue))
     }

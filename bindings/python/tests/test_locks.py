@@ -57,3 +57,20 @@ def test_a_holder_that_was_paused_knows_at_once_that_it_has_lost_the_lock(progra
             assert guard.fence > fence
             holder.send_signal(signal.SIGCONT)
             assert 'the lock "leader" was lost' in holder.communicate("\n", LONG)[0]
+
+
+def test_a_block_finishes_its_item_and_an_exception_gives_it_back():
+    with service.Coordinator(store_only=True) as hub:
+        store = service.Store.connect(hub.address)
+        assert store.try_reserve("work") is None
+        store.push("work", "shard")
+        with pytest.raises(ZeroDivisionError), store.reserve("work") as item:
+            assert store.queue_len("work") == 0
+            raise ZeroDivisionError
+        store.reserve("work", timeout=60).give_back()
+        guard = store.reserve("work", timeout=60)
+        with guard as item:
+            assert item == guard.item == b"shard"
+        with pytest.raises(service.AbortedError):
+            guard.finish()
+        assert store.try_reserve("work") is None

@@ -2,18 +2,20 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::thread;
 use std::time::Duration;
 
 use clap::Args;
 
 use crate::cli::discovery::client::Client;
-use crate::cli::exit::{Failure, Outcome};
+use crate::cli::exit::{ABSENT, Failure, Outcome};
+use crate::cli::guarded::Guarded;
 use crate::cli::options::settings::duration;
-use crate::cli::values::{Record, escaped, given_or_stdin};
+use crate::cli::values::{Record, given_or_stdin};
 use crate::cli::waiting::with_progress;
 use crate::output::console;
-use crate::text::clip;
-use crate::{Code, Store};
+use crate::{Code, ItemGuard};
 
 #[derive(Args)]
 pub struct Push {
@@ -34,6 +36,9 @@ impl Push {
 }
 
 #[derive(Args)]
+#[command(after_help = "\
+A command gets the item on standard input. Unless it exits with 0, the item goes to the back of the
+queue, also if `pop` is killed. Exit status: 3 for an empty queue, or the command's, but 1 for its 3.")]
 pub struct Pop {
     /// A path such as work/shards
     queue: String,
@@ -43,43 +48,65 @@ pub struct Pop {
     /// Print the item as a line of JSON; one that is not UTF-8 is given in base64
     #[arg(long)]
     json: bool,
+    /// A program that works on the item, and its arguments
+    #[arg(last = true, conflicts_with = "json")]
+    command: Vec<OsString>,
     #[command(flatten)]
     client: Client,
 }
 
 impl Pop {
-    pub fn run(self) -> Outcome {
+    pub fn run(self, own_command: &[OsString]) -> Outcome {
+        if !self.command.is_empty() {
+            return self.work(&Guarded::new(own_command, &self.command, "item")?);
+        }
         if console::was_stdout_closed() {
             return Err(Failure::Failed(
                 "standard output is closed, so no item was taken; to discard one, use >/dev/null"
                     .into(),
             ));
         }
-        let store = self.client.connect()?;
-        let item = self.take(&store)?;
-        let Err(cause) = self.print(&item) else {
-            return Ok(());
-        };
+        let guard = self.reserve()?;
         // Other commands end quietly when their reader has gone, but here that would lose work.
-        let fate = match store.push(&self.queue, &item) {
-            Ok(()) => format!("it is now at the back of the queue {:?}", self.queue),
-            Err(error) => {
-                let start = clip(escaped(&item[..item.len().min(1024)]), 1000);
-                format!("it is lost, as it could not be put back ({error}): {start}")
-            }
-        };
-        Err(Failure::Failed(format!(
-            "cannot write the item: {cause}; {fate}"
-        )))
+        if let Err(cause) = self.print(guard.item()) {
+            return Err(Failure::Failed(format!(
+                "cannot write the item: {cause}; it is now at the back of the queue {:?}",
+                self.queue
+            )));
+        }
+        finish(guard)
     }
 
-    fn take(&self, store: &Store) -> Outcome<Vec<u8>> {
+    fn work(&self, command: &Guarded<'_>) -> Outcome {
+        let guard = self.reserve()?;
+        let (input, mut writer) = io::pipe()?;
+        let item = guard.item().to_vec();
+        // The command need not read it all.
+        thread::Builder::new().spawn(move || writer.write_all(&item))?;
+        // It may go on through an outage, since an item that is worked on twice is not lost.
+        let mut end = command.run(input.as_fd(), Vec::new(), || Some(Duration::MAX))?;
+        if end.status == 0 {
+            return finish(guard);
+        }
+        drop(guard);
+        console::say(&format!(
+            "the command ended with {}, so its item is now at the back of the queue {:?}",
+            end.status, self.queue
+        ));
+        if end.status == ABSENT {
+            end.status = 1;
+        }
+        end.pass_on()
+    }
+
+    fn reserve(&self) -> Outcome<ItemGuard> {
+        let store = self.client.connect()?;
         let Some(timeout) = self.timeout else {
             let empty = || Failure::Absent(format!("the queue {:?} is empty", self.queue));
-            return store.try_pop(&self.queue)?.ok_or_else(empty);
+            return store.try_reserve(&self.queue)?.ok_or_else(empty);
         };
         let what = format!("on the queue {:?}", self.queue);
-        match with_progress(&what, timeout, || store.pop(&self.queue, timeout)) {
+        match with_progress(&what, timeout, || store.reserve(&self.queue, timeout)) {
             Err(error) if error.code() == Code::DeadlineExceeded => {
                 Err(Failure::Absent(error.message().to_owned()))
             }
@@ -96,4 +123,12 @@ impl Pop {
         }
         stdout.flush()
     }
+}
+
+fn finish(guard: ItemGuard) -> Outcome {
+    guard.finish().map_err(|cause| {
+        Failure::Failed(format!(
+            "the item is done, but another worker may get it too: {cause}"
+        ))
+    })
 }

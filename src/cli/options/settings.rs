@@ -247,6 +247,9 @@ impl Settings {
         for (key, value) in &self.set {
             builder = builder.set(key, value);
         }
+        if self.address_file.is_some() {
+            builder = builder.may_have_predecessor(true);
+        }
         if let Some(address) = &self.http {
             builder = builder.http(address);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 
 /// An order to a helper.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Message {
     /// Watch this process group.
     Add(u32),
@@ -20,21 +20,27 @@ pub enum Message {
     },
     /// Pass this on.
     Signal(Signal),
+    /// The host's id, and where to say that its tasks have ended if `run` dies.
+    Enlisted { host: u64, address: String },
+    /// `run` is ending by itself, so there is nothing to say.
+    Leaving,
     /// End everything.
     End,
 }
 
 impl Message {
     /// A helper that has gone needs no orders, so a failure is ignored.
-    pub fn send(self, helper: &mut impl Write) {
+    pub fn send(&self, helper: &mut impl Write) {
         let micros = |time: Duration| u64::try_from(time.as_micros()).unwrap_or(u64::MAX);
         let line = match self {
             Message::Add(group) => format!("add {group}\n"),
             Message::Remove(group) => format!("remove {group}\n"),
             Message::RunUntil { end, longest_pause } => {
-                format!("until {} {}\n", micros(end), micros(longest_pause))
+                format!("until {} {}\n", micros(*end), micros(*longest_pause))
             }
             Message::Signal(signal) => format!("signal {}\n", signal.as_raw()),
+            Message::Enlisted { host, address } => format!("enlisted {host} {address}\n"),
+            Message::Leaving => "leaving\n".to_owned(),
             Message::End => "end\n".to_owned(),
         };
         let _ = helper.write_all(line.as_bytes());
@@ -51,7 +57,7 @@ impl Message {
 
     fn parse(line: &str) -> Option<Message> {
         let time = |micros: &str| micros.parse().map(Duration::from_micros).ok();
-        Some(match Vec::from_iter(line.split(' '))[..] {
+        Some(match Vec::from_iter(line.splitn(3, ' '))[..] {
             ["add", group] => Message::Add(group.parse().ok()?),
             ["remove", group] => Message::Remove(group.parse().ok()?),
             ["until", end, pause] => Message::RunUntil {
@@ -59,6 +65,11 @@ impl Message {
                 longest_pause: time(pause)?,
             },
             ["signal", number] => Message::Signal(Signal::from_named_raw(number.parse().ok()?)?),
+            ["enlisted", host, address] => Message::Enlisted {
+                host: host.parse().ok()?,
+                address: address.to_owned(),
+            },
+            ["leaving"] => Message::Leaving,
             _ => return None,
         })
     }
@@ -76,13 +87,18 @@ mod tests {
             Message::Remove(5),
             Message::RunUntil { end, longest_pause },
             Message::Signal(Signal::HUP),
+            Message::Enlisted {
+                host: 9,
+                address: "a:1, b:2".into(),
+            },
+            Message::Leaving,
             Message::End,
         ];
         let mut pipe = Vec::new();
-        sent.into_iter().for_each(|message| message.send(&mut pipe));
+        sent.iter().for_each(|message| message.send(&mut pipe));
         pipe.extend(b"add 12");
         let mut input = &pipe[..];
-        assert_eq!(sent.map(|_| Message::receive(&mut input)), sent);
+        assert_eq!(sent.each_ref().map(|_| Message::receive(&mut input)), sent);
         assert_eq!(Message::receive(&mut input), Message::End);
     }
 }

@@ -18,6 +18,9 @@ pub use self::message::Message;
 use crate::error::{Result, error};
 use crate::sys::signals;
 
+/// Environment variables, each with its value.
+pub type Variables = Vec<(&'static str, String)>;
+
 /// A further copy of this command. `own_command` is as in [`cli::main`](crate::cli::main).
 pub fn helper(own_command: &[OsString], subcommand: &str) -> io::Result<Command> {
     let Some((program, arguments)) = own_command.split_first() else {

@@ -1,7 +1,8 @@
 //! The reaper: a helper that kills every task's process group when its pipe from `run` closes.
 //!
 //! When a host's lease runs out, it pauses them, and kills them if no renewal follows. It does that
-//! even while `run` is stopped.
+//! even while `run` is stopped. If `run` dies, it tells the coordinator once the tasks have, so that the
+//! job need not wait out the lease.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -11,16 +12,22 @@ use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 
-use super::{Message, helper};
+use super::{Message, Variables, helper};
+use crate::Store;
 use crate::clock::since_boot;
+use crate::hosts::Host;
 use crate::launcher::clock::{Clock, POLL_INTERVAL};
-use crate::sys::signals;
+use crate::sys::{processes, signals};
+
+/// For each step of telling the coordinator that the tasks have ended.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 fn group_of(leader: u32) -> Option<Pid> {
     // Group 1 would mean every process.
@@ -48,7 +55,9 @@ pub struct Reaper {
     process: Child,
     own_command: Vec<OsString>,
     leftovers: Vec<PathBuf>,
+    access: Variables,
     /// What it has been told, for a successor.
+    enlisted: Option<Message>,
     groups: BTreeSet<u32>,
     deadline: Duration,
     longest_pause: Duration,
@@ -56,9 +65,10 @@ pub struct Reaper {
     must_resume: bool,
 }
 
-fn spawn(own_command: &[OsString], leftovers: &[PathBuf]) -> io::Result<Child> {
+fn spawn(own_command: &[OsString], leftovers: &[PathBuf], access: &Variables) -> io::Result<Child> {
     helper(own_command, "internal-reaper")?
         .args(leftovers)
+        .envs(access.clone())
         .process_group(0)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -67,13 +77,19 @@ fn spawn(own_command: &[OsString], leftovers: &[PathBuf]) -> io::Result<Child> {
 }
 
 impl Reaper {
-    /// It also removes `leftovers`.
-    pub fn start(own_command: &[OsString], leftovers: &[&Path]) -> io::Result<Reaper> {
+    /// It also removes `leftovers`. `access` lets it into the coordinator.
+    pub fn start(
+        own_command: &[OsString],
+        leftovers: &[&Path],
+        access: Variables,
+    ) -> io::Result<Reaper> {
         let leftovers = Vec::from_iter(leftovers.iter().map(|path| path.to_path_buf()));
         Ok(Reaper {
-            process: spawn(own_command, &leftovers)?,
+            process: spawn(own_command, &leftovers, &access)?,
             own_command: own_command.to_vec(),
             leftovers,
+            access,
+            enlisted: None,
             groups: BTreeSet::new(),
             deadline: Duration::ZERO,
             longest_pause: Duration::MAX,
@@ -83,10 +99,13 @@ impl Reaper {
 
     /// Without a reaper, nothing would keep the tasks to the lease.
     fn replace_process(&mut self) -> io::Result<()> {
-        self.process = spawn(&self.own_command, &self.leftovers)?;
+        self.process = spawn(&self.own_command, &self.leftovers, &self.access)?;
         let (end, longest_pause) = (self.deadline, self.longest_pause);
         for group in self.groups.clone() {
             self.send(Message::Add(group));
+        }
+        if let Some(enlisted) = self.enlisted.take() {
+            self.send(enlisted);
         }
         if !end.is_zero() {
             self.send(Message::RunUntil { end, longest_pause });
@@ -135,6 +154,7 @@ impl Reaper {
         match message {
             Message::Add(group) => _ = self.groups.insert(group),
             Message::Remove(group) => _ = self.groups.remove(&group),
+            Message::Enlisted { .. } => self.enlisted = Some(message.clone()),
             _ => {}
         }
         if let Some(pipe) = &mut self.process.stdin {
@@ -145,17 +165,19 @@ impl Reaper {
 
 impl Drop for Reaper {
     fn drop(&mut self) {
+        self.send(Message::Leaving);
         // This closes the pipe first.
         let _ = self.process.wait();
     }
 }
 
 /// What the reaper's process does.
-pub fn serve(leftovers: Vec<PathBuf>) -> io::Result<()> {
+pub fn serve(leftovers: Vec<PathBuf>) -> crate::Result<()> {
     // A scheduler may send SIGTERM to every process of the job, long before SIGKILL.
     signals::block_all()?;
     let mut groups = BTreeSet::new();
     let mut lease = Lease::Endless;
+    let mut enlisted = None;
     let mut input = BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?));
     loop {
         if input.buffer().is_empty() {
@@ -179,6 +201,8 @@ pub fn serve(leftovers: Vec<PathBuf>) -> io::Result<()> {
                 lease = Lease::Valid { end, longest_pause };
             }
             Message::Signal(signal) => signal_groups(&groups, signal),
+            Message::Enlisted { host, address } => enlisted = Some((host, address)),
+            Message::Leaving => enlisted = None,
             Message::End => break,
         }
     }
@@ -186,7 +210,29 @@ pub fn serve(leftovers: Vec<PathBuf>) -> io::Result<()> {
     for path in leftovers {
         let _ = fs::remove_file(path);
     }
+    if let Some((host, address)) = enlisted
+        && await_end(&groups)
+    {
+        let builder = Store::builder(address).with_env()?;
+        let builder = builder.connect_timeout(PATIENCE).request_timeout(PATIENCE);
+        Host::confirm_end(&builder.connect()?, host)?;
+    }
     Ok(())
+}
+
+/// Returns false if a process of these groups outlives SIGKILL.
+fn await_end(groups: &BTreeSet<u32>) -> bool {
+    let began = Instant::now();
+    // Nobody may ever reap them, so an empty group is too much to wait for.
+    let is_alive =
+        |pid| processes::stat(pid).is_some_and(|it| it.is_alive && groups.contains(&it.group));
+    while processes::all().any(is_alive) {
+        if began.elapsed() > PATIENCE {
+            return false;
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
+    true
 }
 
 /// How long the reaper lets the tasks run.

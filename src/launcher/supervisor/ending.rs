@@ -88,10 +88,7 @@ impl Supervisor {
             (Some(failure), note) if end.status == 1 => {
                 let cause = summary::introduce(failure);
                 let note = note.as_ref().map_or(String::new(), |it| format!("; {it}"));
-                say(&format!(
-                    "the job failed: {cause}{note}{}",
-                    self.limits.advice()
-                ));
+                say(&format!("the job failed: {cause}{note}"));
             }
             (_, Some(note)) => say(note),
             (_, None) => {}

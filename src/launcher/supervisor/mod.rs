@@ -11,7 +11,6 @@ use rustix::process::Signal;
 
 use super::clock::{Clock, POLL_INTERVAL};
 use super::connection::Connection;
-use super::limits::LimitWatch;
 use super::process::Output;
 use super::ready_check::ReadyCheck;
 use super::relay::HostRelay;
@@ -89,7 +88,6 @@ struct Supervisor {
     failed_at: Option<Duration>,
     backoff: Backoff,
     restarts: RestartLog,
-    limits: LimitWatch,
 }
 
 /// Runs this host's part in the job, and returns its exit status. `on_policy` gets the coordinator's.
@@ -111,7 +109,6 @@ pub fn supervise(mut setup: Setup, on_policy: impl FnOnce(&Policy)) -> Result<u8
     let mut supervisor = Supervisor {
         relay: HostRelay::start(&setup)?,
         needs_no_lease: setup.role.holder().is_some(),
-        limits: LimitWatch::new(std::mem::take(&mut setup.tight_limits)),
         setup,
         connection,
         clock: Clock::start(),
@@ -260,7 +257,6 @@ impl Supervisor {
         }
         if let Role::Holder(holder) = &mut self.setup.role {
             self.progress.show_oldest_wait(&holder.coordinator);
-            self.limits.poll(now, &holder.coordinator);
             if let Some(file) = &mut holder.history {
                 file.update(&holder.coordinator);
             }

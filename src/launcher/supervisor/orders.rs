@@ -7,6 +7,7 @@ use rustix::process::Signal;
 use super::{Asked, End, Lease, Supervisor};
 use crate::cluster::layout::show_jobs;
 use crate::hosts::{Demand, Failure, Order, Placement, Report, TaskOrder};
+use crate::launcher::guard::Message;
 use crate::launcher::ready_check::ReadyCheck;
 use crate::launcher::summary::{self, restart_count};
 use crate::launcher::tasks::Tasks;
@@ -132,6 +133,7 @@ impl Supervisor {
         // It knows what it has warned of.
         let earlier_torch = self.tasks.as_mut().and_then(|tasks| tasks.torch.take());
         self.kill_processes();
+        self.tell_reaper_of_host();
         self.last_note = None;
         self.failed_at = None;
         let policy = self.policy().clone();
@@ -156,6 +158,23 @@ impl Supervisor {
             (self.setup.torch || policy.torch).then(|| earlier_torch.unwrap_or_else(new_torch));
         self.tasks = Some(Tasks::new(placement, policy, torch, variables, tasks.len()));
         self.backoff.note_start(self.clock.read());
+    }
+
+    /// The holder's coordinator would die with it, so its reaper would have nobody to tell.
+    fn tell_reaper_of_host(&mut self) {
+        if self.is_holder() {
+            return;
+        }
+        let host = &self.connection.host;
+        let address = match self.setup.relay_token {
+            Some(_) => host.given_address(),
+            None => host.coordinator_address().to_string(),
+        };
+        let host = host.id();
+        self.setup
+            .spawner
+            .reaper
+            .send(Message::Enlisted { host, address });
     }
 
     fn run_tasks(&mut self, orders: Vec<TaskOrder>) {

@@ -82,6 +82,20 @@ impl Client {
         self.send(around, Input::ControlClosed { client, attempt });
     }
 
+    /// What the coordinator sees if a proxy closes only its side.
+    pub fn half_close(&self) -> Input {
+        let (client, attempt) = (self.id, self.attempt);
+        Input::ControlClosed { client, attempt }
+    }
+
+    /// What a host's reaper does once it has killed the tasks.
+    pub fn confirm_end(&self, around: &mut Surroundings, machine: usize) {
+        let mut reaper = Client::connect(around, machine, None);
+        reaper.is_welcomed = true;
+        reaper.call(around, 0, Request::HostEnded { host: self.id });
+        reaper.say_goodbye(around);
+    }
+
     pub fn say_goodbye(mut self, around: &mut Surroundings) {
         self.heartbeat.goodbye = Some("has gone".into());
         self.send_heartbeat(around);

@@ -46,7 +46,7 @@ struct Tasks {
 pub struct Host {
     machine: usize,
     offer: Offer,
-    client: Client,
+    pub client: Client,
     /// Set once it has enlisted.
     policy: Option<Policy>,
     has_had_lease: bool,
@@ -135,6 +135,10 @@ impl Host {
 
     pub fn kill(&mut self, around: &mut Surroundings) {
         self.kill_tasks(around);
+        // The reaper may be killed too.
+        if one_in(&mut around.random, 2) {
+            self.client.confirm_end(around, self.machine);
+        }
         std::mem::take(&mut self.client).close(around);
         self.has_exited = true;
     }

@@ -448,7 +448,14 @@ impl World {
             }
             Fault::Freeze => machine.frozen_until = until,
             Fault::Stop => host.stopped_until = until,
-            Fault::Partition => around.network.partition(place, until),
+            Fault::Partition => {
+                around.network.partition(place, until);
+                if one_in(&mut around.random, 3) && self.down_until.is_none() {
+                    let close = host.client.half_close();
+                    host.cut_connections(around);
+                    self.apply(close);
+                }
+            }
             Fault::Cut => host.cut_connections(around),
             Fault::Crash => host.crash_a_task(around),
             Fault::Unfit => host.unfit_until = until,

@@ -48,7 +48,8 @@ pub enum Wait {
     Key(String, View),
     Keys(Vec<String>, View),
     Presence(Vec<String>, View),
-    Pop(String, View),
+    /// With the client and the ticket, if it only reserves.
+    Pop(String, View, Option<(ClientId, u64)>),
     /// A barrier's name and count.
     Meet(String, usize),
     Lock(Bid),
@@ -242,12 +243,17 @@ impl Model {
             }
             Request::SetMany { entries } => self.set_many(client, entries, payload?)?,
             Request::Push { queue } => self.push(client, self.key(queue)?, payload?)?,
-            Request::Pop { queue, timeout } => return self.pop(call, self.key(queue)?, *timeout),
-            Request::TryPop { queue } => {
-                let queue = self.key(queue)?;
-                Outcome::Done(self.store.take_item(&queue, view).ok_or(NotFound)?)
+            Request::Pop { queue, timeout } => {
+                return self.pop(call, self.key(queue)?, None, Some(*timeout));
             }
-            Request::QueueLength { queue } => self.store.queue_length(&self.key(queue)?, view),
+            Request::TryPop { queue } => return self.pop(call, self.key(queue)?, None, None),
+            Request::Reserve {
+                queue,
+                ticket,
+                timeout,
+            } => return self.pop(call, self.key(queue)?, Some(*ticket), *timeout),
+            Request::Finish { ticket } => self.finish_item((client, *ticket))?,
+            Request::QueueLength { queue } => self.queue_length(&self.key(queue)?, view),
 
             Request::Meet {
                 name,
@@ -295,7 +301,8 @@ impl Model {
             | Request::Enlist { .. }
             | Request::EnlistJobs { .. }
             | Request::NextOrder
-            | Request::HostReport { .. } => unreachable!("hosts have a simulation of their own"),
+            | Request::HostReport { .. }
+            | Request::HostEnded { .. } => unreachable!("hosts have a simulation of their own"),
             Request::WatchHistory => unreachable!("the model does not predict the history's words"),
             Request::Preempt => {
                 self.preempt();

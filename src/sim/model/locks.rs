@@ -1,5 +1,6 @@
 //! Locks, and the leases of holders that have failed or ended.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::calls::Wait;
@@ -64,7 +65,21 @@ impl Model {
     }
 
     fn is_free(&self, name: &str) -> bool {
-        self.holds.iter().all(|hold| hold.bid.name != name)
+        self.first_grant.is_none() && self.holds.iter().all(|hold| hold.bid.name != name)
+    }
+
+    pub(super) fn begin_to_grant_if_due(&mut self) {
+        let now = self.awake();
+        if self.first_grant.take_if(|due| *due <= now).is_none() {
+            return;
+        }
+        let names = self.waiters.iter().filter_map(|waiter| match &waiter.wait {
+            Wait::Lock(bid) => Some(bid.name.clone()),
+            _ => None,
+        });
+        for name in BTreeSet::from_iter(names) {
+            self.offer_lock(name);
+        }
     }
 
     pub(super) fn lock_holder(&self, name: &str) -> Outcome {

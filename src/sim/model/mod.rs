@@ -10,6 +10,7 @@ mod endings;
 mod joining;
 mod locks;
 mod preemption;
+mod queues;
 mod recovery;
 mod relays;
 mod rounds;
@@ -75,6 +76,8 @@ pub struct Model {
     watchers: BTreeMap<CallId, Watcher>,
     holds: Vec<Hold>,
     grants: i64,
+    /// When the locks are no longer held back for a predecessor's sake.
+    first_grant: Option<Time>,
 
     /// What the present input has led to so far.
     step: Step,
@@ -84,6 +87,9 @@ pub struct Model {
 
 impl Model {
     pub fn new(config: Config) -> Model {
+        let first_grant = config
+            .may_have_predecessor
+            .then_some(config.heartbeat_timeout);
         Model {
             now: Time::ZERO,
             tick_due: Time::ZERO,
@@ -106,6 +112,7 @@ impl Model {
             watchers: BTreeMap::new(),
             holds: Vec::new(),
             grants: 0,
+            first_grant,
             step: Step::default(),
             notified: Vec::new(),
             config,
@@ -193,7 +200,7 @@ impl Model {
     pub fn next_deadline(&self) -> Option<Time> {
         let expiry = self.next_expiry().map(|(due, _)| due);
         let timeout = self.next_timeout().map(|(due, _)| due);
-        let lapse = self.next_lapse().map(|(due, _)| due);
+        let lapse = self.first_grant.or(self.next_lapse().map(|(due, _)| due));
         let deadlines = [expiry, timeout, lapse, self.shutdown_deadline];
         Some(deadlines.into_iter().flatten().min()? + self.paused)
     }
@@ -226,6 +233,7 @@ impl Model {
         {
             self.expire(client);
         }
+        self.begin_to_grant_if_due();
         while let Some((due, client)) = self.next_lapse()
             && due <= self.awake()
         {

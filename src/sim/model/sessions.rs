@@ -226,9 +226,10 @@ impl Model {
         if let Some(locks) = &sent.locks
             && sent.goodbye.is_none()
         {
-            self.unlock(client, |ticket| {
-                ticket <= locks.last_ticket && !locks.tickets.contains(&ticket)
-            });
+            let is_given_up =
+                |ticket| ticket <= locks.last_ticket && !locks.tickets.contains(&ticket);
+            self.unlock(client, is_given_up);
+            self.give_back(client, is_given_up);
             if !self.has_ended(client) && notice.failure.is_none() {
                 notice.stamp = locks.stamp;
             }
@@ -339,6 +340,7 @@ impl Model {
         session.role = Role::Ended(refusal.clone());
         self.fail_waiters(&refusal, |waiter| waiter.call.client == client);
         self.watchers.retain(|call, _| call.client != client);
+        self.give_back(client, |_| true);
         self.release_claims(client);
         self.stop_renewing(client);
         if let Some(rank) = rank {

@@ -1,10 +1,11 @@
-//! Keys, claims, queues, and the store's limit.
+//! Keys, claims, and the store's limit.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::calls::Wait;
 use super::collectives::split;
+use super::queues::Item;
 use super::sessions::Role;
 use super::{MayWait, Model, Phase, Result};
 use crate::error::Code::*;
@@ -23,14 +24,6 @@ struct Entry {
     writer: Option<ClientId>,
 }
 
-#[derive(Clone)]
-struct Item {
-    queue: String,
-    value: Value,
-    generation: Option<u64>,
-    writer: ClientId,
-}
-
 /// The generations whose keys a client sees, and the last whose keys it may change.
 #[derive(Clone, Copy)]
 pub struct View {
@@ -43,7 +36,7 @@ impl View {
         generation.is_none_or(|generation| generation >= self.oldest)
     }
 
-    fn may_take(self, generation: Option<u64>) -> bool {
+    pub fn may_take(self, generation: Option<u64>) -> bool {
         generation.is_none_or(|generation| (self.oldest..=self.newest).contains(&generation))
     }
 }
@@ -51,8 +44,8 @@ impl View {
 #[derive(Clone, Default)]
 pub struct Store {
     entries: BTreeMap<String, Entry>,
-    /// The items of all queues, oldest first.
-    items: Vec<Item>,
+    /// The items of all queues, oldest first, reserved ones too.
+    pub items: Vec<Item>,
     /// Each large value. It takes room for as long as a key, a queue, a backlog or a kept reply has it too.
     large: Vec<Value>,
     presets: BTreeMap<String, Value>,
@@ -100,23 +93,6 @@ impl Store {
 
     pub fn contains(&self, keys: &[String], view: View) -> bool {
         keys.iter().all(|key| self.value(key, view).is_some())
-    }
-
-    pub fn take_item(&mut self, queue: &str, view: View) -> Option<Value> {
-        let place = self
-            .items
-            .iter()
-            .position(|item| item.queue == queue && view.may_take(item.generation))?;
-        Some(self.items.remove(place).value)
-    }
-
-    pub fn queue_length(&self, queue: &str, view: View) -> Outcome {
-        Outcome::Number(
-            self.items
-                .iter()
-                .filter(|item| item.queue == queue && view.may_take(item.generation))
-                .count() as i64,
-        )
     }
 
     /// After a crash, a key that has its preset's value counts as untouched.
@@ -285,7 +261,7 @@ impl Model {
     }
 
     /// The last generation in which a write lives. Before it joins, a task writes for the next.
-    fn generation_of_write(&self, writer: ClientId, key: &str) -> Option<u64> {
+    pub(super) fn generation_of_write(&self, writer: ClientId, key: &str) -> Option<u64> {
         let session = &self.sessions[&writer];
         if session.rank.is_none() || key.starts_with("keep/") {
             return None;
@@ -484,7 +460,10 @@ impl Model {
         let removed = items.extract_if(.., |item| {
             is_within(&item.queue, path) && view.may_take(item.generation)
         });
-        let mut queues: Vec<_> = removed.map(|item| item.queue).collect();
+        let mut queues: Vec<_> = removed
+            .filter(|item| item.reserved_by.is_none())
+            .map(|item| item.queue)
+            .collect();
         queues.sort();
         queues.dedup();
         Outcome::Number((keys + queues.len()) as i64)
@@ -503,50 +482,6 @@ impl Model {
         match self.store.satisfy(&wait) {
             Some(outcome) => Ok(Some(outcome)),
             None => self.wait_in_store(call, wait, timeout),
-        }
-    }
-
-    pub(super) fn pop(&mut self, call: CallId, queue: String, timeout: Duration) -> MayWait {
-        let view = self.view_of(call.client);
-        match self.store.take_item(&queue, view) {
-            Some(item) => Ok(Some(Outcome::Done(item))),
-            None => self.wait_in_store(call, Wait::Pop(queue, view), timeout),
-        }
-    }
-
-    pub(super) fn push(&mut self, writer: ClientId, queue: String, item: &[u8]) -> Result<Outcome> {
-        let value = self.hold(item, None)?;
-        let generation = self.generation_of_write(writer, &queue);
-        self.store.items.push(Item {
-            queue,
-            value,
-            generation,
-            writer,
-        });
-        self.serve_pops(|_| true);
-        Ok(Outcome::done())
-    }
-
-    pub(super) fn serve_pops_of(&mut self, client: ClientId) {
-        for slot in 0..=self.config.limits.calls_in_flight as u32 {
-            self.serve_pops(|call| call == CallId { client, slot });
-        }
-    }
-
-    /// The longest waiter goes first. One whose control connection has ended gets nothing.
-    fn serve_pops(&mut self, chosen: impl Fn(CallId) -> bool) {
-        let mut served = Vec::new();
-        for waiter in &self.waiters {
-            if let Wait::Pop(queue, view) = &waiter.wait
-                && chosen(waiter.call)
-                && !self.sessions[&waiter.call.client].is_cut
-                && let Some(item) = self.store.take_item(queue, *view)
-            {
-                served.push((waiter.call, item));
-            }
-        }
-        for (call, item) in served {
-            self.reply(call, Outcome::Done(item));
         }
     }
 }

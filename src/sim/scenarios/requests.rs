@@ -117,6 +117,14 @@ pub fn parse(words: &Words<'_>, host: &str, pid: u32) -> (Request, Vec<u8>) {
             pid,
             timeout: words.timeout(),
         },
+        ["reserve", queue] => Request::Reserve {
+            queue: queue.into(),
+            ticket: words.number("ticket").unwrap_or(1),
+            timeout: Some(words.timeout()),
+        },
+        ["finish", ticket] => Request::Finish {
+            ticket: ticket.parse().unwrap(),
+        },
         ["holder", name] => Request::LockHolder { name: name.into() },
         ["preempt"] => Request::Preempt,
         _ => {

@@ -72,6 +72,7 @@ impl World {
             incarnation: 1,
             protection: Default::default(),
             presets: None,
+            may_have_predecessor: options.plain.contains(&"successor"),
             layout: match jobs.starts_with("hosts=") {
                 true => Layout::default(),
                 false => requests::layout(jobs),
@@ -116,6 +117,23 @@ impl World {
                 let (host, request) = hosts::Host::enlisting(name, jobs, &options);
                 self.clients[place].host = Some(host);
                 self.begin_call(place, "enlist".to_owned(), request, Vec::new());
+            }
+            ["reap", name] => {
+                let host = self
+                    .clients
+                    .iter()
+                    .find(|it| it.name == name)
+                    .unwrap()
+                    .hello
+                    .client;
+                self.start(&format!("reaper of {name}"), &Words::new(&[]));
+                let request = Request::HostEnded { host };
+                self.begin_call(
+                    self.clients.len() - 1,
+                    "confirm".to_owned(),
+                    request,
+                    Vec::new(),
+                );
             }
             ["hosts"] => {
                 let snapshot = self.state.snapshot(self.now);

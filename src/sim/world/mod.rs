@@ -134,6 +134,7 @@ impl World<'_> {
     pub fn new(seed: u64, coverage: &mut Coverage) -> World<'_> {
         let mut random = Random::seed_from_u64(seed);
         let mut config = random_config(&mut random);
+        config.may_have_predecessor = seed % 7 == 5;
         config.recovery_timeout = recovery_timeout(seed);
         let has_disk = !config.recovery_timeout.is_zero();
         if has_disk {

@@ -141,7 +141,7 @@ impl Hosts {
         if self.are_too_few(&best) {
             return self.wait_for_hosts(context.now);
         }
-        let due = self.settled_at(best.len()).max(self.fenced_until);
+        let due = self.settled_at(best.len()).max(self.fences.end());
         if context.now < due {
             return self.review_at(due);
         }

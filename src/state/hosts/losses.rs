@@ -5,9 +5,10 @@ use super::table::{Fitness, Host, Part, Progress};
 use super::{Context, Decision, Hosts};
 use crate::error::{Error, error};
 use crate::limits::heartbeat_interval;
-use crate::state::call::ClientId;
+use crate::state::call::{ClientId, Time};
 use crate::state::membership::{Phase, TaskPhase};
-use crate::text::Printable;
+use crate::state::sessions::Session;
+use crate::text::{Printable, show_duration};
 
 impl Hosts {
     /// A root cause that is a host's, and is laid on one of its tasks. `words` follow the host's name.
@@ -95,10 +96,7 @@ impl Hosts {
         if !has_tasks && !self.has_due_replacement(place) {
             return;
         }
-        // Its lease has run out by now, and this is the time that it has to kill its tasks in.
-        if context.now.saturating_sub(session.last_heard()) >= self.heartbeat_timeout {
-            self.fenced_until = context.now.saturating_add(self.heartbeat_timeout / 10);
-        }
+        self.fence(context.now, client, session);
         let cause = self.loss_of(place, words);
         if !self.is_running() {
             self.reconsider_cause(cause, session.last_heard());
@@ -110,6 +108,34 @@ impl Hosts {
         } else {
             self.fail_with_loss(cause);
         }
+    }
+
+    /// Keeps other hosts from starting a lost host's tasks until its lease is over. One that has left has ended them.
+    fn fence(&mut self, now: Time, client: ClientId, session: &Session) {
+        let lease_end = session.last_heard().saturating_add(self.heartbeat_timeout);
+        if lease_end > now && !session.is_closed() {
+            return;
+        }
+        // The tenth is the time that it has to pause its tasks in.
+        let until = (lease_end.max(now)).saturating_add(self.heartbeat_timeout / 10);
+        if self.fences.raise(client, until) && lease_end > now {
+            let wait = show_duration(until - now);
+            let words =
+                format!("may still be running its tasks, so no other starts them for up to {wait}");
+            self.note(client, &words);
+        }
+    }
+
+    /// A host's reaper has seen its `run` and all its tasks end.
+    pub fn take_end_of(&mut self, now: Time, client: ClientId) {
+        self.fences.lift(client);
+        self.prune_fences(now);
+        self.look_again();
+    }
+
+    pub(super) fn prune_fences(&mut self, now: Time) {
+        self.fences
+            .prune(now, |host| self.table.get(host).is_some());
     }
 
     fn lose_tasks_of(&mut self, context: Context<'_>, place: usize, words: &str) {
@@ -141,8 +167,8 @@ impl Hosts {
                 .spare_for(context, place)
                 .filter(|_| self.may_replace())
             {
-                if context.now < self.fenced_until {
-                    return self.review_at(self.fenced_until);
+                if context.now < self.fences.end() {
+                    return self.review_at(self.fences.end());
                 }
                 self.fill(context, place, spare);
             }

@@ -15,6 +15,7 @@
 mod checkpoint;
 mod describe;
 mod ending;
+mod fences;
 mod format1;
 mod gather;
 mod identity;
@@ -35,6 +36,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::fences::Fences;
 use self::jobs::Jobs;
 use self::pause::Pauses;
 use self::placement::Slots;
@@ -144,8 +146,7 @@ pub struct Hosts {
     failure: Option<Failure>,
     /// When a host last came, if one has since that generation was opened.
     latest_arrival: Option<Time>,
-    /// Until then, a host that was lost may still be ending its tasks.
-    fenced_until: Time,
+    fences: Fences,
     /// When to look again, although nothing has happened.
     next_review: Time,
     needs_review: bool,
@@ -181,7 +182,7 @@ impl Hosts {
             restarted_after: None,
             failure: None,
             latest_arrival: None,
-            fenced_until: Time::ZERO,
+            fences: Fences::default(),
             next_review: Time::MAX,
             needs_review: false,
             unsaved: Unsaved {
@@ -438,6 +439,7 @@ impl Hosts {
         }
         self.table
             .remove(client, how.filter(|_| !was_dismissed).map(|_| words));
+        self.prune_fences(context.now);
     }
 
     /// Whether the job is over, so that its hosts are about to go.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Hosts;
+use super::fences::Fences;
 use super::format1;
 use super::placement::Slots;
 use super::saved::{Saved, SavedJob};
@@ -44,7 +45,7 @@ impl Hosts {
                 failure: self.failure.clone(),
                 arrivals: self.table.arrivals,
                 latest_arrival: self.latest_arrival,
-                fenced_until: self.fenced_until,
+                fenced_until: self.fences.end(),
                 jobs: self.jobs.clone(),
                 is_checkpointed: self.is_checkpointed,
                 command: self.command,
@@ -87,7 +88,7 @@ impl Hosts {
         self.restarted_after = job.restarted_after;
         self.failure = job.failure;
         self.latest_arrival = job.latest_arrival;
-        self.fenced_until = job.fenced_until;
+        self.fences = Fences::restored(job.fenced_until);
         self.jobs = job.jobs;
         self.command = job.command;
         self.may_resume = job.may_resume;

@@ -3,10 +3,12 @@
 //! A lock is freed when its holder says that it has given it up, or else when the holder's lease has
 //! run out. A closed connection or a declared death frees nothing by itself, since the holder may be
 //! paused or cut off and know of neither. `protocol/lease.rs` is the holder's half.
+//!
+//! A coordinator that may have had a predecessor grants nothing until that one's leases have run out.
 
 mod saving;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -23,7 +25,6 @@ use crate::error::{Result, error};
 use crate::limits::check_name;
 use crate::protocol::LockHolder;
 use crate::protocol::key::normalise_key;
-use crate::protocol::lease::LockReport;
 use crate::text::{quoted, show_duration};
 
 /// About what the maps take for one bid, beside its texts.
@@ -36,9 +37,9 @@ struct Ticket {
     number: u64,
 }
 
-fn tickets_of(client: ClientId, last: u64) -> RangeInclusive<Ticket> {
+fn tickets_of(client: ClientId) -> RangeInclusive<Ticket> {
     let ticket = |number| Ticket { client, number };
-    ticket(0)..=ticket(last)
+    ticket(0)..=ticket(u64::MAX)
 }
 
 /// A request that waits for a lock, or holds it.
@@ -76,6 +77,8 @@ pub struct Locks {
     deadlines: Deadlines<CallId>,
     /// When the leases end of those holders whose leases are no longer renewed.
     lapses: Deadlines<ClientId>,
+    /// A predecessor's clients may still trust any lock.
+    are_held_back: bool,
     arrivals: u64,
     last_fence: u64,
     completed: Completed,
@@ -91,6 +94,7 @@ impl Locks {
         let date = config.started_at.duration_since(UNIX_EPOCH);
         Locks {
             last_fence: date.unwrap_or_default().as_micros() as u64,
+            are_held_back: config.may_have_predecessor,
             config,
             budget,
             locks: HashMap::new(),
@@ -159,7 +163,7 @@ impl Locks {
         self.bids.insert(ticket, bid);
 
         let lock = self.locks.entry(name.clone()).or_default();
-        if lock.holder.is_none() && !caller.is_resumed {
+        if lock.holder.is_none() && !caller.is_resumed && !self.are_held_back {
             self.unsaved.mark(|| name);
             lock.holder = Some(ticket);
             return Ok(Step::Done(self.next_fence()));
@@ -203,7 +207,7 @@ impl Locks {
         if lock.holder.is_some() {
             return;
         }
-        let mut line = lock.line.iter();
+        let mut line = lock.line.iter().filter(|_| !self.are_held_back);
         let Some((&arrival, &call)) = line.find(|(_, call)| sessions.is_connected(call.client))
         else {
             return self.drop_if_unused(name);
@@ -223,15 +227,15 @@ impl Locks {
         }
     }
 
-    /// A client's tickets, up to `last`, that hold their locks.
-    fn held_by(&self, client: ClientId, last: u64) -> impl Iterator<Item = Ticket> {
-        let bids = self.bids.range(tickets_of(client, last));
+    /// A client's tickets that hold their locks.
+    fn held_by(&self, client: ClientId) -> impl Iterator<Item = Ticket> {
+        let bids = self.bids.range(tickets_of(client));
         bids.filter(|(ticket, bid)| self.locks[&bid.name].holder == Some(**ticket))
             .map(|(ticket, _)| *ticket)
     }
 
     fn holds_any(&self, client: ClientId) -> bool {
-        self.held_by(client, u64::MAX).next().is_some()
+        self.held_by(client).next().is_some()
     }
 
     fn release(&mut self, sessions: &Sessions, tickets: Vec<Ticket>) {
@@ -249,17 +253,15 @@ impl Locks {
         }
     }
 
-    /// Frees the locks that a heartbeat says are given up.
-    pub fn hear(&mut self, sessions: &Sessions, client: ClientId, report: &LockReport) {
-        let wanted = BTreeSet::from_iter(&report.tickets);
-        let held = self.held_by(client, report.last_ticket);
-        let given_up = held.filter(|ticket| !wanted.contains(&ticket.number));
+    /// Frees the locks that a client holds under the `chosen` tickets, and no longer trusts.
+    pub fn release_chosen(
+        &mut self,
+        sessions: &Sessions,
+        client: ClientId,
+        chosen: impl Fn(u64) -> bool,
+    ) {
+        let given_up = self.held_by(client).filter(|ticket| chosen(ticket.number));
         self.release(sessions, given_up.collect());
-    }
-
-    /// Frees the locks of a client that trusts none of them.
-    pub fn release_all(&mut self, sessions: &Sessions, client: ClientId) {
-        self.release(sessions, self.held_by(client, u64::MAX).collect());
     }
 
     /// A client has failed or ended, so its lease is renewed no more.
@@ -274,28 +276,37 @@ impl Locks {
     }
 
     pub fn next_lapse(&self) -> Time {
-        self.lapses.next()
+        match self.are_held_back {
+            true => self.config.heartbeat_timeout,
+            false => self.lapses.next(),
+        }
     }
 
     /// Frees the locks of every client whose lease has run out.
     pub fn release_lapsed(&mut self, now: Time, sessions: &Sessions) {
+        if self.are_held_back && self.config.heartbeat_timeout <= now {
+            self.are_held_back = false;
+            let mut names = Vec::from_iter(self.locks.keys().cloned());
+            names.sort_unstable();
+            names.iter().for_each(|name| self.grant(sessions, name));
+        }
         while self.lapses.next() <= now
             && let Some((client, _)) = self.lapses.pop()
         {
-            for ticket in Vec::from_iter(self.held_by(client, u64::MAX)) {
+            for ticket in Vec::from_iter(self.held_by(client)) {
                 let bid = &self.bids[&ticket];
                 let (name, holder) = (quoted(&bid.name), &bid.bidder);
                 let message =
                     format!("the lock {name} was taken from {holder}, whose lease had run out");
                 self.lapsed.push((bid.subject.clone(), message));
             }
-            self.release_all(sessions, client);
+            self.release_chosen(sessions, client, |_| true);
         }
     }
 
     /// A client has a control connection again, so it can have the locks that were freed meanwhile.
     pub fn reconnected(&mut self, sessions: &Sessions, client: ClientId) {
-        let bids = self.bids.range(tickets_of(client, u64::MAX));
+        let bids = self.bids.range(tickets_of(client));
         for name in Vec::from_iter(bids.map(|(_, bid)| bid.name.clone())) {
             self.grant(sessions, &name);
         }
@@ -333,6 +344,12 @@ impl Locks {
     pub fn describe(&self, call: CallId) -> Option<String> {
         let name = &self.bids.get(self.waiting.get(&call)?)?.name;
         let mut text = format!("for the lock {}", quoted(name));
+        if self.are_held_back {
+            let lease = show_duration(self.config.heartbeat_timeout);
+            text += &format!(
+                " (a new coordinator grants none for {lease}, in case an earlier one's clients still hold it)"
+            );
+        }
         if let Some(holder) = self.locks.get(name)?.holder {
             text += &format!(" (held by {}", self.bids.get(&holder)?.bidder);
             if self.lapses.contains(&holder.client) {
@@ -355,7 +372,7 @@ impl Locks {
             } else {
                 assert!(!lock.line.is_empty());
                 let mut line = lock.line.values();
-                assert!(line.all(|call| !sessions.is_connected(call.client)));
+                assert!(self.are_held_back || line.all(|call| !sessions.is_connected(call.client)));
             }
         }
         let in_line: usize = self.locks.values().map(|lock| lock.line.len()).sum();

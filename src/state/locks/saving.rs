@@ -34,6 +34,10 @@ impl Locks {
         self.unsaved.start(marks);
     }
 
+    pub fn are_held_back(&self) -> bool {
+        self.are_held_back
+    }
+
     pub fn last_fence(&self) -> u64 {
         self.last_fence
     }
@@ -61,8 +65,9 @@ impl Locks {
         records: &mut Records,
         sessions: &Sessions,
         now: Time,
-        last_fence: u64,
+        (last_fence, are_held_back): (u64, bool),
     ) -> Result<()> {
+        self.are_held_back = are_held_back;
         self.last_fence = self.last_fence.max(last_fence);
         for (name, holder, _) in records.take::<Arc<str>, Holder>(Kind::Lock)? {
             let Holder {

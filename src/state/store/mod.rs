@@ -5,6 +5,7 @@
 mod counted_barriers;
 mod generations;
 mod gets;
+mod items;
 mod keys;
 mod queues;
 mod saving;
@@ -17,7 +18,7 @@ use std::time::Duration;
 
 use self::counted_barriers::CountedBarriers;
 use self::gets::{Get, WaitingGets, Wants};
-use self::keys::{ENTRY_OVERHEAD, Keys};
+use self::keys::Keys;
 use self::queues::Queues;
 use self::watches::{HISTORY, TASKS, Target, Watches};
 use super::answer::{Answer, Update};
@@ -152,9 +153,19 @@ impl Store {
 
             Request::Push { queue } => self.push(sessions, caller, &self.key(&queue)?, payload?)?,
             Request::Pop { queue, timeout } => {
-                return self.pop(now, caller, &self.key(&queue)?, timeout);
+                return self.pop(now, caller, &self.key(&queue)?, None, Some(timeout));
             }
-            Request::TryPop { queue } => self.try_pop(caller, &self.key(&queue)?)?,
+            Request::TryPop { queue } => {
+                return self.pop(now, caller, &self.key(&queue)?, None, None);
+            }
+            Request::Reserve {
+                queue,
+                ticket,
+                timeout,
+            } => {
+                return self.pop(now, caller, &self.key(&queue)?, Some(ticket), timeout);
+            }
+            Request::Finish { ticket } => self.finish(caller, ticket)?,
             Request::QueueLength { queue } => {
                 Answer::number(self.queues.length(&self.key(&queue)?, access))
             }
@@ -222,38 +233,6 @@ impl Store {
         caller.check_may_wait()?;
         let charge = self.budget.overdraw(get.cost())?;
         self.gets.insert(caller.call, get, charge);
-        self.deadlines.set(caller.call, now, timeout);
-        Ok(Step::Wait(Wait::Store))
-    }
-
-    fn push(
-        &mut self,
-        sessions: &Sessions,
-        caller: &Caller,
-        queue: &str,
-        item: Payload,
-    ) -> Result<Answer> {
-        let item = item.keep(queue.len() + ENTRY_OVERHEAD, 0)?;
-        let item = self.entry(caller, queue, item);
-        let is_connected = |client| sessions.is_connected(client);
-        self.queues
-            .push(queue, item, is_connected, &mut self.completed);
-        Ok(Answer::done())
-    }
-
-    fn try_pop(&mut self, caller: &Caller, queue: &str) -> Result<Answer> {
-        match self.queues.pop(queue, caller.access) {
-            Some(item) => Ok(Answer::value(item)),
-            None => Err(error!(NotFound, "the queue {} is empty", quoted(queue))),
-        }
-    }
-
-    fn pop(&mut self, now: Time, caller: &Caller, queue: &str, timeout: Duration) -> Outcome {
-        if let Some(item) = self.queues.pop(queue, caller.access) {
-            return Ok(Step::Done(Answer::value(item)));
-        }
-        caller.check_may_wait()?;
-        self.queues.wait(caller.call, queue, caller.access);
         self.deadlines.set(caller.call, now, timeout);
         Ok(Step::Wait(Wait::Store))
     }
@@ -327,8 +306,9 @@ impl Store {
         self.watches.stop_waiting(call);
     }
 
-    /// Ends the watches and the claims of a client that has ended.
-    pub fn release(&mut self, client: ClientId) {
+    /// Ends the watches, the claims and the reservations of a client that has ended.
+    pub fn release(&mut self, sessions: &Sessions, client: ClientId) {
+        self.give_back(sessions, client, |_| true);
         self.watches.close_all_of(client);
         self.release_claims(client);
     }

@@ -30,6 +30,7 @@ impl Store {
         self.keys.unsaved.start(marks);
         self.unsaved_presets.start(marks);
         self.queues.unsaved.start(marks);
+        self.queues.reserved.unsaved.start(marks);
         self.watches.start_saving(marks);
     }
 
@@ -53,6 +54,13 @@ impl Store {
                 &place,
                 self.queues.item(queue, *number).map(saved),
             );
+        }
+        for ticket in self.queues.reserved.unsaved.take() {
+            let record = self.queues.reserved.get(ticket).map(|(queue, item)| {
+                let (fields, value) = saved(item);
+                ((queue.clone(), fields), value)
+            });
+            writes.set_with(Kind::ReservedItem, &ticket, record);
         }
         self.watches.save(writes);
     }
@@ -81,6 +89,15 @@ impl Store {
                 owner,
             };
             self.keys.insert(key, entry);
+        }
+        let reserved = records.take::<_, (Arc<str>, (u64, Owner))>(Kind::ReservedItem)?;
+        for (ticket, (queue, (generation, owner)), bytes) in reserved {
+            let item = Entry {
+                value: records.blob(bytes, queue.len() + ENTRY_OVERHEAD)?,
+                generation,
+                owner,
+            };
+            self.queues.reserved.insert(ticket, queue, item);
         }
         self.watches.restore(records)
     }

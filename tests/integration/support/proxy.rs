@@ -115,6 +115,14 @@ impl Proxy {
         self.faults.silent.store(silent, SeqCst);
     }
 
+    /// Falls silent, and closes only the server's side.
+    pub fn half_close(&self) {
+        self.silence(true);
+        for pair in self.faults.pairs.lock().iter().filter_map(Weak::upgrade) {
+            let _ = pair.server.shutdown(Shutdown::Write);
+        }
+    }
+
     pub fn cut_all(&self) {
         let pairs = std::mem::take(&mut *self.faults.pairs.lock());
         let cuts = pairs

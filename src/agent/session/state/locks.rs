@@ -15,7 +15,7 @@ impl Session {
         self.state.lock().lease.take_ticket().ok_or_else(|| {
             error!(
                 ResourceExhausted,
-                "one client may hold or wait for at most {LOCKS_PER_CLIENT} locks"
+                "one client may hold or wait for at most {LOCKS_PER_CLIENT} locks and reserved items"
             )
         })
     }
@@ -95,6 +95,11 @@ impl Session {
                 state.is_healthy() && !state.lease.was_heard_after(stamp)
             }),
         );
+    }
+
+    /// For a ticket under which the coordinator is known to keep nothing.
+    pub fn forget_ticket(&self, ticket: u64) {
+        self.state.lock().lease.give_up(ticket);
     }
 
     pub fn give_up_locks(&self) {

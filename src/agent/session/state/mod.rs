@@ -28,7 +28,7 @@ use crate::transport::lock::Mutex;
 use crate::transport::stream::Stream;
 
 pub struct Session {
-    incarnation: u64,
+    pub incarnation: u64,
     params: SessionParams,
     /// The time between two heartbeats.
     interval: Duration,

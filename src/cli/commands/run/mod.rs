@@ -74,7 +74,7 @@ impl Run {
             command: fingerprint(self.program.iter().map(|word| word.as_encoded_bytes())),
         });
         // This is measured first, because a coordinator starts its tasks' threads ahead of need.
-        let tight_limits = launcher::limits::check(offer.tasks)?;
+        launcher::limits::check(offer.tasks)?;
         let signals = launcher::take_over_process()?;
 
         let role = self.role(&policy, &mut site)?;
@@ -109,11 +109,11 @@ impl Run {
                 &self.program,
                 variables,
                 token_file,
+                site.token().map(Token::secret),
                 log_dir,
                 &leftovers,
             )?,
             signals: signals.into_channel()?,
-            tight_limits,
             check: self.check.clone(),
             torch: self.torch,
             torch_run_id: site.torch_run_id(&policy),

@@ -187,6 +187,9 @@ impl Driver {
                 for client in host.agents.into_iter().chain([host.client]) {
                     self.apply(Input::ControlClosed { client, attempt: 0 });
                 }
+                let reaper = self.connect(None);
+                self.ask(reaper, Request::HostEnded { host: host.client });
+                self.heartbeat(reaper, None, true);
             }
             Step::Silence(name) => _ = self.hosts.remove(name),
             Step::Drain(host) => {

@@ -25,7 +25,7 @@ pub enum Step {
     },
     /// A host that had failed its check passes it.
     Mend(String),
-    /// Its connections close, and those of its tasks.
+    /// Its connections close, and those of its tasks. Its reaper confirms their end.
     Kill(String),
     /// It falls silent, and so do its tasks.
     Silence(String),

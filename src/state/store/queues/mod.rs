@@ -1,18 +1,27 @@
 //! First-in, first-out queues. Their names are paths, apart from the keys.
 
+mod reserved;
+
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+pub use self::reserved::Reserved;
 use super::keys::{Entry, range_within};
 use crate::budget::Blob;
 use crate::state::answer::Answer;
 use crate::state::call::{Access, CallId, ClientId, Completed};
 use crate::state::records::Dirty;
 
+/// Who takes an item, and with which ticket if it is only reserved.
+pub type Taker = (ClientId, Option<u64>);
+
 /// A pop that waits.
 struct Pop {
     queue: Arc<str>,
     access: Access,
+    /// Set if it only reserves its item.
+    ticket: Option<u64>,
 }
 
 struct Item {
@@ -29,6 +38,7 @@ pub struct Queues {
     waiting: HashMap<Arc<str>, VecDeque<CallId>>,
     pops: BTreeMap<CallId, Pop>,
     last_number: u64,
+    pub reserved: Reserved,
     pub unsaved: Dirty<(Arc<str>, u64)>,
 }
 
@@ -45,6 +55,11 @@ fn retain(
         }
         is_kept
     });
+}
+
+fn slots_of(client: ClientId) -> RangeInclusive<CallId> {
+    let call = |slot| CallId { client, slot };
+    call(0)..=call(u32::MAX)
 }
 
 impl Queues {
@@ -83,8 +98,9 @@ impl Queues {
             .and_then(|calls| calls.iter().find(can_have))
         {
             Some(&call) => {
+                let taker = (call.client, self.pops[&call].ticket);
                 self.stop_waiting(call);
-                completed.push((call, Answer::value(item.value)));
+                completed.push((call, Answer::value(self.hand_out(queue, item, taker))));
             }
             None => {
                 let number = self.last_number + 1;
@@ -107,7 +123,7 @@ impl Queues {
         Some(&items[place.ok()?].entry)
     }
 
-    pub fn pop(&mut self, queue: &str, access: Access) -> Option<Blob> {
+    pub fn pop(&mut self, queue: &str, access: Access, taker: Taker) -> Option<Blob> {
         let items = self.items.get_mut(queue)?;
         let place = items
             .iter()
@@ -119,30 +135,46 @@ impl Queues {
             items.shrink_to(2 * items.len());
         }
         self.unsaved.mark(|| (queue.into(), item.number));
-        Some(item.entry.value)
+        Some(self.hand_out(queue, item.entry, taker))
     }
 
-    pub fn wait(&mut self, call: CallId, queue: &str, access: Access) {
+    fn hand_out(&mut self, queue: &str, item: Entry, (client, ticket): Taker) -> Blob {
+        let value = item.value.clone();
+        if let Some(ticket) = ticket {
+            self.reserved.insert((client, ticket), queue.into(), item);
+        }
+        value
+    }
+
+    /// Whether a client has reserved an item under this ticket, or waits to.
+    pub fn uses_ticket(&self, client: ClientId, ticket: u64) -> bool {
+        let mut pops = self.pops.range(slots_of(client));
+        self.reserved.get((client, ticket)).is_some()
+            || pops.any(|(_, pop)| pop.ticket == Some(ticket))
+    }
+
+    pub fn wait(&mut self, call: CallId, queue: &str, access: Access, ticket: Option<u64>) {
         let queue: Arc<str> = queue.into();
         self.waiting
             .entry(queue.clone())
             .or_default()
             .push_back(call);
-        self.pops.insert(call, Pop { queue, access });
+        let pop = Pop {
+            queue,
+            access,
+            ticket,
+        };
+        self.pops.insert(call, pop);
     }
 
     /// Gives a client that has come back the items that were pushed while it was away.
     pub fn serve(&mut self, client: ClientId, completed: &mut Completed) {
-        let slots = CallId { client, slot: 0 }..=CallId {
-            client,
-            slot: u32::MAX,
-        };
-        let pops = self.pops.range(slots);
+        let pops = self.pops.range(slots_of(client));
         let pops: Vec<_> = pops
-            .map(|(call, pop)| (*call, pop.queue.clone(), pop.access))
+            .map(|(call, pop)| (*call, pop.queue.clone(), pop.access, pop.ticket))
             .collect();
-        for (call, queue, access) in pops {
-            if let Some(item) = self.pop(&queue, access) {
+        for (call, queue, access, ticket) in pops {
+            if let Some(item) = self.pop(&queue, access, (client, ticket)) {
                 self.stop_waiting(call);
                 completed.push((call, Answer::value(item)));
             }
@@ -165,8 +197,10 @@ impl Queues {
         Some(queue)
     }
 
-    /// Empties the queues at and below a path, and returns how many had items.
+    /// Empties the queues at and below a path, and returns how many had items that were not reserved.
     pub fn delete(&mut self, path: &str, access: Access) -> usize {
+        self.reserved
+            .drop_within(path, |entry| access.may_take(entry.generation));
         let queues: Vec<_> = range_within(&self.items, path)
             .map(|(queue, _)| queue.clone())
             .collect();
@@ -188,6 +222,7 @@ impl Queues {
 
     /// Moves to `generation` what was pushed by the unjoined tasks that `chosen` picks.
     pub fn carry_over(&mut self, generation: u64, chosen: impl Fn(ClientId) -> bool) {
+        self.reserved.carry_over(generation, &chosen);
         for (queue, items) in &mut self.items {
             for item in items {
                 if item.entry.carry_over(generation, &chosen) {
@@ -198,6 +233,7 @@ impl Queues {
     }
 
     pub fn drop_older_than(&mut self, generation: u64) {
+        self.reserved.drop_older_than(generation);
         self.items.retain(|queue, items| {
             let stays = |entry: &Entry| entry.generation >= generation;
             retain(items, stays, queue, &mut self.unsaved);
@@ -207,6 +243,7 @@ impl Queues {
 
     #[cfg(test)]
     pub fn mark_all(&mut self) {
+        self.reserved.mark_all();
         for (queue, items) in &self.items {
             self.unsaved
                 .mark_all(items.iter().map(|item| (queue.clone(), item.number)));

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -11,10 +11,9 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-/// Sends this process's standard input, for the command to have. It comes before any message.
-pub fn send(socket: &UnixStream) -> io::Result<()> {
-    let stdin = io::stdin();
-    let descriptors = [stdin.as_fd()];
+/// Sends the command's standard input. It comes before any message.
+pub fn send(socket: &UnixStream, input: BorrowedFd<'_>) -> io::Result<()> {
+    let descriptors = [input];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
@@ -35,5 +34,5 @@ pub fn receive() -> io::Result<OwnedFd> {
         fcntl_setfd(&stdin, FdFlags::CLOEXEC)?;
         return Ok(stdin);
     }
-    Err(io::Error::other("only `lock` may start a guard"))
+    Err(io::Error::other("only `lock` and `pop` may start a guard"))
 }

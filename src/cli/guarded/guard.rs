@@ -1,5 +1,5 @@
-//! The parent of a command that runs under a lock. It ends the command, and all that it has started,
-//! before anyone else can get the lock, even if `lock` itself has been killed or stopped.
+//! The parent of a guarded command. It ends the command, and all that it has started, when its time
+//! runs out or `lock` or `pop` is killed. So it does that before anyone else can get a lock.
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
@@ -24,6 +24,8 @@ const LONGEST_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Guard {
+    /// What the command runs under.
+    noun: String,
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
@@ -52,6 +54,7 @@ impl Term {
 
 impl Guard {
     pub fn run(self, own_command: &[OsString]) -> Outcome {
+        let noun = &self.noun;
         signals::block_all()?;
         descendants::adopt_orphans()?;
         let stdin = stdin::receive()?;
@@ -71,13 +74,15 @@ impl Guard {
             end_all(now().min(term.end) + term.grace);
             // Only now, since a write can block.
             if has_leftovers {
-                console::say(
-                    "the command left processes running, and they were ended with its lock",
-                );
+                console::say(&format!(
+                    "the command left processes running, and they were ended with its {noun}"
+                ));
             }
         }
         let Some(status) = status else {
-            console::say("the command was ended, because its lock could no longer be trusted");
+            console::say(&format!(
+                "the command was ended, because its {noun} could no longer be trusted"
+            ));
             console::flush();
             return Err(Failure::Said(LOST));
         };

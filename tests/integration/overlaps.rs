@@ -1,0 +1,145 @@
+//! Work that must not run in two places at once, and items that must not be lost.
+
+use coordination_service::{Code, Coordinator, Store};
+use rustix::process::Signal;
+
+use crate::support::job::*;
+use crate::support::process::*;
+use crate::support::proxy::Proxy;
+use crate::support::*;
+
+fn is_running(pid: u32) -> bool {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"));
+    stat.is_ok_and(|stat| !stat.contains(") T") && !stat.contains(") Z"))
+}
+
+#[test]
+fn a_half_closed_hosts_tasks_start_elsewhere_only_after_its_lease() {
+    let mut job = Job::of(IDLE);
+    let _a =
+        job.hold("--nodes 2 -n 1 --max-restarts 1 --heartbeat-timeout 4s --reconnect-grace 100ms");
+    let proxy = Proxy::to(job.address.unwrap());
+    let mut b = job.join_at(proxy.address, "b", "-n 1");
+    let pid = number_after(&b.expect("is 1/2"), "pid");
+    let mut spare = job.join("c", "-n 1");
+    proxy.half_close();
+    spare.expect("is 1/2 after 1");
+    assert!(!is_running(pid), "two generations run at once");
+}
+
+#[test]
+fn a_killed_hosts_reaper_spares_the_job_the_wait_for_its_lease() {
+    let mut job = Job::of(IDLE);
+    let _a =
+        job.hold("--nodes 2 -n 1 --max-restarts 1 --heartbeat-timeout 1h --reconnect-grace 100ms");
+    let mut b = job.join("b", "-n 1");
+    let pid = number_after(&b.expect("is 1/2"), "pid");
+    let mut spare = job.join("c", "-n 1");
+    b.signal(Signal::KILL);
+    spare.expect("is 1/2 after 1");
+    assert!(has_ended(pid));
+}
+
+#[test]
+fn a_successor_grants_no_lock_that_its_predecessors_client_still_trusts() {
+    let builder = Coordinator::builder()
+        .store_only(true)
+        .heartbeat_timeout(ms(2000));
+    let first = serve(builder.clone());
+    let (address, proxy) = (first.address(), Proxy::to(first.address()));
+    let old = Store::connect(proxy.address)
+        .unwrap()
+        .lock("l", LONG)
+        .unwrap();
+    proxy.silence(true);
+    drop(first);
+    let second = builder.bind(address).unwrap();
+    let _new = second.store().lock("l", LONG).unwrap();
+    fails(old.check(), Code::Aborted, &["was lost"]);
+}
+
+#[test]
+fn a_lock_that_is_held_back_says_why() {
+    let scratch = Scratch::new();
+    let file = scratch.path("address");
+    let (_server, address) = server(&format!(
+        "--store-only --heartbeat-timeout 1h --address-file {file}"
+    ));
+    let lock = coordinator(&format!("lock l --timeout 0 --address {address} -- true"));
+    has(
+        &output(lock, 124),
+        &["a new coordinator grants none for 1h"],
+    );
+}
+
+#[test]
+fn a_reserved_item_goes_back_unless_it_is_finished() {
+    let (hub, [agent]) = cluster();
+    let store = hub.store();
+    assert!(store.try_reserve("q").unwrap().is_none());
+    fails(
+        store.reserve("q", ms(1)),
+        Code::DeadlineExceeded,
+        &["stayed empty"],
+    );
+    for item in ["a", "b", "c"] {
+        store.push("q", item).unwrap();
+    }
+    drop(store.reserve("q", LONG).unwrap());
+    store.reserve("q", LONG).unwrap().finish().unwrap();
+    let kept = agent.store().reserve("q", LONG).unwrap();
+    assert_eq!(kept.item(), b"c");
+    assert_eq!(store.pop("q", LONG).unwrap(), b"a");
+    assert_eq!(store.queue_len("q").unwrap(), 0);
+    agent.shutdown().unwrap();
+    assert_eq!(store.pop("q", LONG).unwrap(), b"c");
+    assert!(kept.finish().is_err());
+    assert_eq!(store.queue_len("q").unwrap(), 0);
+}
+
+#[test]
+fn pop_gives_its_item_back_unless_its_command_succeeds() {
+    let (_server, address) = server("--store-only");
+    let store = Store::connect(address).unwrap();
+    let pop = |script: &str| {
+        let mut pop = coordinator(&format!("pop q --timeout 1m --address {address} -- sh -c"));
+        pop.arg(script);
+        pop
+    };
+    store.push("q", "shard\n").unwrap();
+    has(&output(pop("exit 7"), 7), &["at the back of the queue"]);
+    // The status 3 is kept for an empty queue.
+    output(pop("exit 3"), 1);
+    let mut killed = Running::start(pop("sleep 60 & echo child $!; wait"));
+    let child = number_after(&killed.expect("child"), "child");
+    killed.signal(Signal::KILL);
+    assert_eq!(output(pop("cat"), 0), "shard\n");
+    eventually("the command has ended", || has_ended(child));
+
+    store.push("q", vec![0; 1 << 20]).unwrap();
+    output(pop("true"), 0);
+    output(
+        coordinator(&format!("pop q --address {address} -- true")),
+        3,
+    );
+}
+
+#[test]
+#[cfg(feature = "state-dir")]
+fn a_reserved_item_outlives_its_coordinator() {
+    let scratch = Scratch::new();
+    let options = format!("--store-only --state-dir {}", scratch.path("state"));
+    let (first, address) = server(&options);
+    let store = Store::connect(address).unwrap();
+    let [done, dropped] = ["done", "dropped"].map(|item| {
+        store.push("q", item).unwrap();
+        store.reserve("q", LONG).unwrap()
+    });
+    drop(first);
+    let _second = listening(coordinator(&format!("serve --bind {address} {options}")));
+    assert_eq!(store.queue_len("q").unwrap(), 0);
+    done.finish().unwrap();
+    drop(dropped);
+    assert_eq!(store.pop("q", LONG).unwrap(), b"dropped");
+    assert_eq!(store.queue_len("q").unwrap(), 0);
+}
