@@ -15,7 +15,7 @@
 //
 // Threads. Any number of threads may use a handle at once through a `const` parameter. Freeing a
 // handle, or changing a coord_options, must not overlap any other use of it. Calls block, and a signal
-// does not end them. Do not leave one by pthread_cancel or longjmp.
+// does not end them, but a coord_cancel does. Do not leave one by pthread_cancel or longjmp.
 //
 // Fork. In a child, the parent's handles give COORD_FAILED_PRECONDITION, and freeing them is harmless.
 //
@@ -42,8 +42,14 @@ typedef struct coord_agent coord_agent;
 // A value, such as that of a key.
 typedef struct coord_bytes coord_bytes;
 
+// Ends the waits of the threads that have bound it. Once raised, it stays raised.
+typedef struct coord_cancel coord_cancel;
+
 // What went wrong, with the root cause if it follows from a failure of the cluster.
 typedef struct coord_error coord_error;
+
+// One change to a watched key.
+typedef struct coord_event coord_event;
 
 // Some tasks, this one among them, that meet in rounds. A rank or a root here is a place within the group.
 //
@@ -67,6 +73,9 @@ typedef struct coord_section coord_section;
 // and is applied once across cut connections.
 typedef struct coord_store coord_store;
 
+// What was present, and then every change in order, with no gap or repeat.
+typedef struct coord_watch coord_watch;
+
 // The kind of an error: one of the constants from COORD_OK to COORD_UNAUTHENTICATED, which have gRPC's numbers.
 typedef int32_t coord_code;
 
@@ -75,6 +84,12 @@ typedef void (*coord_failure_callback)(const struct coord_error *root_cause, voi
 
 // How an all-reduce combines numbers: COORD_SUM, COORD_MIN or COORD_MAX.
 typedef int32_t coord_reduction;
+
+// How grave a log line is: one of the constants from COORD_LOG_ERROR to COORD_LOG_DEBUG.
+typedef int32_t coord_log_level;
+
+// Gets one log line, with no newline at its end. `message` lasts until it returns. It must not throw an exception.
+typedef void (*coord_log_callback)(coord_log_level level, const char *message, void *context);
 
 // There is no error.
 #define COORD_OK 0
@@ -135,6 +150,18 @@ typedef int32_t coord_reduction;
 
 // The greatest, or NaN if any is NaN.
 #define COORD_MAX 2
+
+// Something has failed.
+#define COORD_LOG_ERROR 1
+
+// Something may fail.
+#define COORD_LOG_WARN 2
+
+// A step in the job's life.
+#define COORD_LOG_INFO 3
+
+// Detail for finding a fault.
+#define COORD_LOG_DEBUG 4
 
 #ifdef __cplusplus
 extern "C" {
@@ -244,6 +271,8 @@ struct coord_error *coord_agent_connect(const char *address,
 COORD_MUST_USE struct coord_error *coord_agent_shutdown(const struct coord_agent *agent);
 
 // Ends the agent without waiting for the other tasks, unless it hosts their coordinator. That is no failure.
+// In an outage it returns after 2 seconds, and a process that exits before the coordinator is back counts as
+// dead. To wait for the coordinator first, call coord_agent_shutdown afterwards.
 COORD_MUST_USE struct coord_error *coord_agent_leave(const struct coord_agent *agent);
 
 // Ends the agent of a recoverable task so that a replacement can take its place. That is no failure.
@@ -319,7 +348,7 @@ struct coord_error *coord_agent_section(const struct coord_agent *agent,
 void coord_section_free(struct coord_section *section);
 
 // Gives notice that the job is about to be stopped. The notice goes out at the next heartbeat or
-// coord_agent_reached_sync_point. This is the only function that a signal handler may call.
+// coord_agent_reached_sync_point. A signal handler may call this.
 void coord_agent_notify_preemption(const struct coord_agent *agent);
 
 // Call this on every step, with the same rising numbers on every task. After a preemption notice,
@@ -522,6 +551,13 @@ struct coord_error *coord_store_keys(const struct coord_store *store,
                                      const char *directory,
                                      struct coord_list **keys);
 
+// Gives the keys that coord_store_keys would, and in the same order their values, all as of one moment.
+COORD_MUST_USE
+struct coord_error *coord_store_list(const struct coord_store *store,
+                                     const char *directory,
+                                     struct coord_list **keys,
+                                     struct coord_list **values);
+
 // Removes the key, everything below it and any queues there, and gives how many went.
 COORD_MUST_USE
 struct coord_error *coord_store_delete(const struct coord_store *store,
@@ -578,6 +614,57 @@ struct coord_error *coord_lock_check(const struct coord_lock *lock,
 
 // Releases a lock, and frees it. In an outage it waits for at most 2 seconds, and the release follows later.
 void coord_lock_free(struct coord_lock *lock);
+
+// Watches a key and everything below it. "/" watches all. It takes one of the calls in flight.
+COORD_MUST_USE
+struct coord_error *coord_store_watch(const struct coord_store *store,
+                                      const char *key,
+                                      struct coord_watch **watch);
+
+// Waits for the next event. The watch goes on after this call's own timeout or cancel. Any other error ends it,
+// and later calls give COORD_FAILED_PRECONDITION.
+COORD_MUST_USE
+struct coord_error *coord_watch_next(const struct coord_watch *watch,
+                                     double timeout,
+                                     struct coord_event **event);
+
+// Stops a watch, and frees it.
+void coord_watch_free(struct coord_watch *watch);
+
+// The whole key.
+const struct coord_bytes *coord_event_key(const struct coord_event *event);
+
+// The key's value, or NULL if the key was deleted.
+const struct coord_bytes *coord_event_value(const struct coord_event *event);
+
+// Frees an event, with its key and its value.
+void coord_event_free(struct coord_event *event);
+
+// Makes a cancel that is not raised. It never returns NULL.
+struct coord_cancel *coord_cancel_new(void);
+
+// From now on `cancel` can end this thread's calls, connecting too. It replaces any that was bound, and NULL
+// binds none.
+void coord_cancel_bind(const struct coord_cancel *cancel);
+
+// Ends the present and later waits of the threads that have bound `cancel` with COORD_CANCELLED, whatever the
+// coordinator is doing. A call that need not wait may still succeed. A cancelled pop takes no item, but if the
+// coordinator does not answer within 40 ms, a write or a collective may yet take effect. Any thread or signal
+// handler may call this.
+void coord_cancel_raise(const struct coord_cancel *cancel);
+
+// Frees a cancel. Threads may still have it bound, and it then stays raised or not, as it was.
+void coord_cancel_free(struct coord_cancel *cancel);
+
+// Sends the process's log lines of `level` or graver to `callback`, in place of standard error. A NULL callback
+// restores that. It runs on a thread of the library's own, one line at a time, and delays no heartbeat.
+//
+// `context` is passed to it, may be NULL, and must stay valid until a later call of this function has succeeded.
+// That call waits up to 5 seconds for a callback that is running, so do not make it from the callback.
+COORD_MUST_USE
+struct coord_error *coord_set_log_callback(coord_log_callback callback,
+                                           coord_log_level level,
+                                           void *context);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -130,6 +130,8 @@ pub extern "C" fn coord_agent_shutdown(agent: Option<&coord_agent>) -> Option<Bo
 }
 
 /// Ends the agent without waiting for the other tasks, unless it hosts their coordinator. That is no failure.
+/// In an outage it returns after 2 seconds, and a process that exits before the coordinator is back counts as
+/// dead. To wait for the coordinator first, call coord_agent_shutdown afterwards.
 #[must_use]
 #[unsafe(no_mangle)]
 pub extern "C" fn coord_agent_leave(agent: Option<&coord_agent>) -> Option<Box<coord_error>> {
@@ -308,7 +310,7 @@ pub extern "C" fn coord_section_free(section: Option<Box<coord_section>>) {
 }
 
 /// Gives notice that the job is about to be stopped. The notice goes out at the next heartbeat or
-/// coord_agent_reached_sync_point. This is the only function that a signal handler may call.
+/// coord_agent_reached_sync_point. A signal handler may call this.
 #[unsafe(no_mangle)]
 pub extern "C" fn coord_agent_notify_preemption(agent: Option<&coord_agent>) {
     if let Some(agent) = agent {

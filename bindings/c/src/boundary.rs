@@ -4,11 +4,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use coordination_service::{Code, Error, Result};
 
+use crate::cancel::cancellable;
 use crate::error::coord_error;
 
-/// Runs the body of a function that returns an error.
+/// Runs the body of a function that returns an error. The thread's cancel can end its waits.
 pub fn attempt(body: impl FnOnce() -> Result<()>) -> Option<Box<coord_error>> {
-    let error = match catch_unwind(AssertUnwindSafe(body)) {
+    let error = match catch_unwind(AssertUnwindSafe(|| cancellable(body))) {
         Ok(outcome) => outcome.err()?,
         Err(panic) => {
             let formatted = panic.downcast_ref::<String>().map(String::as_str);

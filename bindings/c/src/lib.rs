@@ -20,6 +20,12 @@ mod store;
 
 mod lock;
 
+mod watch;
+
+mod cancel;
+
+mod logger;
+
 mod arguments;
 mod boundary;
 #[path = "../../fork.rs"]

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_void};
 use coordination_service::{Result, Store};
 
 use crate::agent::{agent_of, coord_agent};
-use crate::arguments::{bytes, output, required, seconds, text, texts};
+use crate::arguments::{bytes, invalid, output, required, seconds, text, texts};
 use crate::boundary::{attempt, contain};
 use crate::error::coord_error;
 use crate::options::{configure_store, coord_options};
@@ -224,6 +224,30 @@ pub unsafe extern "C" fn coord_store_keys(
         let keys = output(keys, "keys")?;
         let found = store_of(store)?.keys(text(directory, "directory")?)?;
         *keys = Some(coord_list::boxed(found));
+        Ok(())
+    })
+}
+
+/// Gives the keys that coord_store_keys would, and in the same order their values, all as of one moment.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coord_store_list(
+    store: Option<&coord_store>,
+    directory: *const c_char,
+    keys: *mut Option<Box<coord_list>>,
+    values: *mut Option<Box<coord_list>>,
+) -> Option<Box<coord_error>> {
+    attempt(|| unsafe {
+        if !keys.is_null() && keys == values {
+            output(keys, "keys")?;
+            return Err(invalid("values", "is the same place as `keys`"));
+        }
+        let (keys, values) = (output(keys, "keys"), output(values, "values"));
+        let (keys, values) = (keys?, values?);
+        let entries = store_of(store)?.list(text(directory, "directory")?)?;
+        let (names, contents): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
+        *keys = Some(coord_list::boxed(names));
+        *values = Some(coord_list::boxed(contents));
         Ok(())
     })
 }

@@ -3,12 +3,14 @@
 #define _POSIX_C_SOURCE 200809L
 #include <coordination_service.h>
 #include <math.h>
+#include <netinet/in.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -340,6 +342,141 @@ static void tls(void) {
     finish();
 }
 
+static void expect_event(const coord_watch *watch, const char *key, const char *value) {
+    coord_event *event;
+    OK(coord_watch_next(watch, LONG, &event));
+    EXPECT(is(coord_event_key(event), key));
+    EXPECT(value ? is(coord_event_value(event), value) : !coord_event_value(event));
+    coord_event_free(event);
+}
+
+static void watches(void) {
+    join();
+    OK(coord_store_set(store, "dir/b", "2", 1));
+    OK(coord_store_set(store, "dir/a", "", 0));
+    coord_list *names, *values;
+    OK(coord_store_list(store, "dir", &names, &values));
+    EXPECT(coord_list_size(names) == 2 && coord_list_size(values) == 2);
+    EXPECT(is(coord_list_get(names, 0), "dir/a") && is(coord_list_get(values, 0), ""));
+    EXPECT(is(coord_list_get(names, 1), "dir/b") && is(coord_list_get(values, 1), "2"));
+    coord_list_free(names);
+    coord_list_free(values);
+    INVALID(coord_store_list(store, "dir", NULL, &values), "`keys` is NULL");
+    EXPECT(!values);
+    INVALID(coord_store_list(store, "dir", &names, &names), "same place");
+
+    coord_watch *watch;
+    coord_event *event;
+    uint64_t count;
+    OK(coord_store_watch(store, "dir", &watch));
+    expect_event(watch, "dir/a", "");
+    expect_event(watch, "dir/b", "2");
+    FAILS(coord_watch_next(watch, 0.05, &event), COORD_DEADLINE_EXCEEDED, "no change");
+    OK(coord_store_set(store, "elsewhere", "", 0));
+    OK(coord_store_delete(store, "dir/a", &count));
+    OK(coord_store_set(store, "dir/c", "3", 1));
+    expect_event(watch, "dir/a", NULL);
+    expect_event(watch, "dir/c", "3");
+    INVALID(coord_watch_next(NULL, 0, &event), "`watch` is NULL");
+    INVALID(coord_watch_next(watch, NAN, &event), "`timeout` is NaN");
+    EXPECT(!coord_event_key(NULL) && !coord_event_value(NULL));
+    finish();
+    coord_error *end = coord_watch_next(watch, LONG, &event);
+    EXPECT(end && coord_error_code(end) != COORD_DEADLINE_EXCEEDED && !event);
+    coord_error_free(end);
+    FAILS(coord_watch_next(watch, LONG, &event), COORD_FAILED_PRECONDITION, "has ended");
+    coord_watch_free(watch);
+}
+
+static void *raise_soon(void *cancel) {
+    pause_ms(100);
+    coord_cancel_raise(cancel);
+    return NULL;
+}
+
+// The call would block for good, but another thread cancels it.
+#define CANCELLED(call)                                             \
+    do {                                                            \
+        pthread_t thread;                                           \
+        coord_cancel *cancel = coord_cancel_new();                  \
+        coord_cancel_bind(cancel);                                  \
+        EXPECT(!pthread_create(&thread, NULL, raise_soon, cancel)); \
+        FAILS(call, COORD_CANCELLED, "");                           \
+        EXPECT(!pthread_join(thread, NULL));                        \
+        coord_cancel_free(cancel);                                  \
+    } while (0)
+
+static void *time_out(void *unused) {
+    coord_bytes *value;
+    FAILS(coord_store_get(store, "never", 0.2, &value), COORD_DEADLINE_EXCEEDED, "never");
+    return unused;
+}
+
+static void cancels(void) {
+    // This socket accepts calls and never answers, like a coordinator that is stopped.
+    struct sockaddr_in place = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t size = sizeof place;
+    int silent = socket(AF_INET, SOCK_STREAM, 0);
+    EXPECT(!bind(silent, (struct sockaddr *)&place, size) && !listen(silent, 8));
+    EXPECT(!getsockname(silent, (struct sockaddr *)&place, &size));
+    char address[32];
+    snprintf(address, sizeof address, "127.0.0.1:%d", ntohs(place.sin_port));
+    CANCELLED(coord_store_connect(address, NULL, &store));
+    CANCELLED(coord_agent_connect(address, "0", NULL, &agent));
+    close(silent);
+    coord_cancel_bind(NULL);
+
+    join();
+    coord_bytes *value;
+    coord_watch *watch;
+    coord_event *event;
+    OK(coord_store_watch(store, "key", &watch));
+    CANCELLED(coord_watch_next(watch, INFINITY, &event));
+    CANCELLED(coord_store_pop(store, "queue", INFINITY, &value));
+    // It stays raised, for this thread alone.
+    FAILS(coord_store_get(store, "never", INFINITY, &value), COORD_CANCELLED, "");
+    pthread_t other;
+    EXPECT(!pthread_create(&other, NULL, time_out, NULL) && !pthread_join(other, NULL));
+    coord_cancel_bind(NULL);
+
+    OK(coord_store_push(store, "queue", "item", 4));
+    OK(coord_store_pop(store, "queue", LONG, &value));
+    EXPECT(was(value, "item"));
+    OK(coord_store_set(store, "key", "v", 1));
+    expect_event(watch, "key", "v");
+    coord_watch_free(watch);
+    coord_cancel_raise(NULL);
+    finish();
+}
+
+// It counts 1 as it begins and 1 as it ends.
+static void log_slowly(coord_log_level level, const char *message, void *steps) {
+    EXPECT(level == COORD_LOG_ERROR && strstr(message, "reported: bad batch"));
+    atomic_fetch_add((atomic_int *)steps, 1);
+    pause_ms(200);
+    atomic_fetch_add((atomic_int *)steps, 1);
+}
+
+// The script checks that the second failure, and not the first, is on standard error.
+static void logs(void) {
+    atomic_int steps = 0;
+    INVALID(coord_set_log_callback(log_slowly, 0, NULL), "`level` is 0");
+    OK(coord_set_log_callback(log_slowly, COORD_LOG_ERROR, &steps));
+    join();
+    OK(coord_agent_report_error(agent, COORD_DATA_LOSS, "bad batch"));
+    for (int waited = 0; steps == 0; waited++) {
+        EXPECT(waited < LONG * 1000);
+        pause_ms(1);
+    }
+    OK(coord_set_log_callback(NULL, 0, NULL));
+    EXPECT(steps == 2);
+    free_handles();
+    join();
+    OK(coord_agent_report_error(agent, COORD_DATA_LOSS, "worse batch"));
+    free_handles();
+    EXPECT(steps == 2);
+}
+
 static void on_signal(int number) {
     (void)number;
     coord_agent_notify_preemption(agent);
@@ -470,6 +607,9 @@ int main(int count, char **arguments) {
         {"bad-arguments", bad_arguments},
         {"explicit-address", explicit_address},
         {"tls", tls},
+        {"watches", watches},
+        {"cancels", cancels},
+        {"logs", logs},
         {"preemption", preemption},
         {"forks", forks},
         {"killed", killed},
