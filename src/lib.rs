@@ -26,7 +26,7 @@
 //! | share keys, counters and queues | [`Store`], [`Watch`] |
 //! | let one process at a time do something, or lead | [`Store::lock`] |
 //! | meet, broadcast, gather and reduce | [`Group`] |
-//! | wait in the background, or cancel a wait | [`Pending`], [`interruptible`] |
+//! | wait in the background, or cancel a wait | [`Pending`], [`interruptible`], [`interruptible_scoped`] |
 //! | learn why the job failed | [`Error::root_cause`], [`Agent::check`], [`Agent::errors`] |
 //! | keep the blame off a task that only noticed a peer's end | [`Agent::closing`] |
 //! | survive lost tasks, hangs and eviction | [`Agent::live_group`], [`Agent::section`], [`Agent::reached_sync_point`] |
@@ -103,7 +103,7 @@ pub use protocol::{ClosingStage, Reduction};
 pub use relay::{Relay, RelayBuilder};
 pub use server::{Coordinator, CoordinatorBuilder};
 pub use transport::fork::take_inherited_sockets;
-pub use transport::interrupt::interruptible;
+pub use transport::interrupt::{interruptible, interruptible_scoped};
 
 /// Runs the guide's code as tests.
 #[cfg(doctest)]

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::arrivals::arrive;
 use super::group::spoil;
 use super::handle::Agent;
 use super::join::Membership;
@@ -11,12 +12,10 @@ use super::session::{Call, unexpected};
 use crate::cluster::ranks::RankSet;
 use crate::cluster::task::IntoTask;
 use crate::cluster::topology::{Device, Topology};
-use crate::error::{Code, Error, Reason, Result, error};
+use crate::error::{Result, error};
 use crate::limits::check_name;
 use crate::protocol::{Operation, Reply, Request, Scope, decode_topology, encode, split_payload};
 use crate::text::quoted;
-use crate::transport::deadline::Deadline;
-use crate::transport::interrupt;
 
 const EVERYONE: [usize; 0] = [];
 
@@ -28,55 +27,13 @@ struct Arrival {
 }
 
 impl Arrival {
-    fn send(self, mut call: Call) -> Result<()> {
-        let Arrival {
-            membership,
-            id,
-            request,
-        } = self;
-        let Err(error) = call.wait(request, &[]) else {
-            return Ok(());
-        };
-        if was_not_counted(&error) {
-            membership.used_barriers.lock().remove(&id);
-            return Err(error);
+    fn send(self, call: Call) -> Result<()> {
+        let passage = arrive(&self.membership, call, self.request);
+        if !passage.has_taken_turn {
+            self.membership.used_barriers.lock().remove(&self.id);
         }
-        let (unsettled, settled) = crossbeam_channel::bounded(0);
-        membership
-            .used_barriers
-            .lock()
-            .insert(id.clone(), Some(settled));
-        call.settle(move |outcome, _| {
-            if outcome.is_err_and(|error| was_not_counted(&error)) {
-                membership.used_barriers.lock().remove(&id);
-            }
-            drop(unsettled);
-        });
-        Err(error)
+        passage.outcome
     }
-}
-
-/// Whether the task may come to the barrier again.
-fn was_not_counted(error: &Error) -> bool {
-    error.reason() == Reason::Withdrawn
-        || matches!(
-            error.code(),
-            Code::ResourceExhausted | Code::InvalidArgument
-        )
-}
-
-/// Waits until it is known whether an earlier arrival that was given up has counted.
-fn await_settling(membership: &Membership, id: &str, timeout: Duration) -> Result<()> {
-    let Some(Some(settled)) = membership.used_barriers.lock().get(id).cloned() else {
-        return Ok(());
-    };
-    let has_settled = |until| {
-        settled
-            .recv_deadline(until)
-            .err()
-            .filter(|it| it.is_disconnected())
-    };
-    interrupt::wait_until(Deadline::after(timeout), has_settled).map(drop)
 }
 
 impl Agent {
@@ -88,14 +45,8 @@ impl Agent {
     ) -> Result<(Call, Arrival)> {
         let membership = self.member.running()?;
         check_name(id, membership.session.params().key_bytes)?;
-        await_settling(&membership, id, timeout)?;
         let call = self.member.call(&membership)?;
-        if membership
-            .used_barriers
-            .lock()
-            .insert(id.to_owned(), None)
-            .is_some()
-        {
+        if !membership.used_barriers.lock().insert(id.to_owned()) {
             return Err(error!(
                 FailedPrecondition,
                 "{} has already used the barrier {}; for one that can be used again, see Group::barrier",

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::arrivals::arrive;
 use super::handle::Agent;
 use super::member::Member;
 use super::pending::Pending;
@@ -154,8 +155,9 @@ impl Group {
 
     /// Waits until every member has called this as often as this task has, under this name.
     pub fn barrier(&self, name: impl AsRef<str>, timeout: Duration) -> Result<()> {
-        self.round(name.as_ref(), Ok(Operation::Barrier), &[], timeout)
-            .map(drop)
+        let request = self.request(name.as_ref(), Operation::Barrier, timeout);
+        let membership = self.member.running()?;
+        arrive(&membership, self.member.call(&membership)?, request).outcome
     }
 
     /// A barrier that also tells every member the same thing: whether a task outside this group is
@@ -179,8 +181,9 @@ impl Group {
     /// Starts a [`barrier`](Self::barrier). Cancelling it takes back this task's arrival.
     pub fn start_barrier(&self, name: impl AsRef<str>, timeout: Duration) -> Result<Pending<()>> {
         let request = self.request(name.as_ref(), Operation::Barrier, timeout);
-        Pending::start(self.member.running_call()?, |mut call| {
-            call.wait(request, &[]).map(drop)
+        let membership = self.member.running()?;
+        Pending::start(self.member.call(&membership)?, move |call| {
+            arrive(&membership, call, request).outcome
         })
     }
 

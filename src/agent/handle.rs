@@ -5,13 +5,14 @@ use std::cell::RefCell;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
 use parking_lot::ReentrantMutex;
 
 use super::member::{AgentState, Member};
+use super::pending::Pending;
 use super::session::{Call, unexpected};
 use super::store::Store;
 use super::watch::{Watch, channel_of};
@@ -22,6 +23,9 @@ use crate::protocol::{Reply, Request, decode};
 use crate::transport::deadline::Deadline;
 use crate::transport::fork::Owner;
 use crate::transport::interrupt;
+
+/// How long `leave` holds its caller up for a coordinator that does not answer.
+const LEAVE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A coordinator inside this process. Dropping it stops it.
 pub(crate) trait Host: Send + Sync {
@@ -41,6 +45,8 @@ pub struct Agent {
     /// The coordinator, if this task hosts it.
     host: ReentrantMutex<RefCell<Option<Box<dyn Host>>>>,
     shutdown_on_drop: bool,
+    /// A `leave` that has returned before the coordinator confirmed it. Its thread ends the member.
+    unconfirmed_leave: OnceLock<Pending<bool>>,
 }
 
 impl Agent {
@@ -53,6 +59,7 @@ impl Agent {
             member,
             host: ReentrantMutex::new(RefCell::new(host)),
             shutdown_on_drop,
+            unconfirmed_leave: OnceLock::new(),
         }
     }
 
@@ -121,12 +128,19 @@ impl Agent {
     ///
     /// Whatever it returns, the agent ends `ShutDown` with its threads stopped.
     pub fn shutdown(&self) -> Result<()> {
-        self.depart(Request::Shutdown)
+        self.depart(Request::Shutdown)?;
+        match self.unconfirmed_leave.get() {
+            Some(leave) => leave.wait().map(drop),
+            None => Ok(()),
+        }
     }
 
     /// Goes at once, which is no failure. Rounds that need this task then fail with `Internal`.
     ///
     /// A task that hosts the coordinator still waits for the others.
+    ///
+    /// In an outage it returns after 2 s, and a thread tells the coordinator when that is back. A process that exits
+    /// before then counts as dead. To wait for the coordinator first, call [`shutdown`](Self::shutdown) afterwards.
     pub fn leave(&self) -> Result<()> {
         self.depart(Request::Leave)
     }
@@ -163,7 +177,14 @@ impl Agent {
         let never = Deadline::NEVER;
         // Held throughout, so that a second caller cannot stop the coordinator under the first.
         let guard = interrupt::wait_until(never, |until| self.host.try_lock_until(until))?;
-        let outcome = self.member.depart(request);
+        if self.unconfirmed_leave.get().is_some() {
+            return Ok(());
+        }
+        let is_host = guard.as_ref().is_some_and(|host| host.borrow().is_some());
+        let outcome = match request {
+            Request::Leave if !is_host => self.leave_promptly(),
+            request => self.member.depart(request),
+        };
         let host = guard.as_ref().and_then(|host| host.take());
         let has_departed = outcome?;
         if has_departed && let Some(host) = host {
@@ -171,6 +192,30 @@ impl Agent {
             interrupt::wait_until(never, |until| has_ended_by(until).then_some(()))?;
         }
         Ok(())
+    }
+
+    /// Leaves on another thread, which goes on alone if the coordinator does not answer.
+    fn leave_promptly(&self) -> Result<bool> {
+        let Ok(membership) = self.member.running() else {
+            return self.member.depart(Request::Leave);
+        };
+        let member = self.member.clone();
+        let Ok(leave) = Pending::spawn(move || member.depart(Request::Leave)) else {
+            return self.member.depart(Request::Leave);
+        };
+        let waited = leave.wait_timeout(LEAVE_PATIENCE);
+        if leave.is_done() {
+            return leave.wait();
+        }
+        self.unconfirmed_leave.get_or_init(|| leave);
+        membership.session.dismiss_calls();
+        self.member.notifier.close();
+        crate::logging::warn!(
+            "the coordinator has yet to confirm that {} has left; if this process exits first, the task counts as dead",
+            self.task()
+        );
+        crate::logging::flush();
+        waited.map(|_| false)
     }
 
     /// Fails this task, and with it the cluster, with this root cause. It is `Ok` even if undelivered.
@@ -185,7 +230,10 @@ impl Agent {
 
     /// Where the agent is in its life.
     pub fn state(&self) -> AgentState {
-        self.member.state()
+        match self.unconfirmed_leave.get() {
+            Some(_) => AgentState::ShutDown,
+            None => self.member.state(),
+        }
     }
 
     /// `Err` with the root cause once the cluster has failed. It does no I/O.
@@ -330,6 +378,8 @@ impl Drop for Agent {
     fn drop(&mut self) {
         if self.owner().is_another() {
             std::mem::forget(self.member.clone());
+        } else if self.unconfirmed_leave.get().is_some() {
+            // To end the session now would turn the leave into a failure.
         } else if std::thread::panicking() {
             self.member.end("was dropped by a panic");
         } else if self.shutdown_on_drop {

@@ -1,10 +1,11 @@
 //! Joining. Until it has joined a task has nothing to lose, so it outlives any number of coordinators.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use super::arrivals::GivenUp;
 use super::session::{Backoff, Call, Session, SessionManager, unexpected};
 use crate::cluster::layout::Layout;
 use crate::cluster::task::TaskId;
@@ -34,9 +35,9 @@ pub struct Membership {
     pub late: Option<LateJoin>,
     pub has_taken_a_step: AtomicBool,
     pub session: Arc<Session>,
-    /// The one-shot barriers at which this task has arrived. After a failed call, a channel disconnects once it is
-    /// known whether the arrival has counted.
-    pub used_barriers: Mutex<HashMap<String, Option<crossbeam_channel::Receiver<()>>>>,
+    /// The one-shot barriers at which this task has arrived.
+    pub used_barriers: Mutex<HashSet<String>>,
+    pub given_up: GivenUp,
     /// The result of the device exchange, once there has been one.
     pub topology: Mutex<Option<Topology>>,
 }
@@ -128,6 +129,7 @@ fn ask_to_join(
         has_taken_a_step: AtomicBool::new(false),
         session: session.clone(),
         used_barriers: Mutex::default(),
+        given_up: GivenUp::default(),
         topology: Mutex::default(),
     })
 }

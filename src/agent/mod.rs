@@ -1,5 +1,6 @@
 //! The client side: a task's agent, stores and groups, over sessions that outlive their connections.
 
+mod arrivals;
 mod barriers;
 mod builder;
 mod collectives;

@@ -13,6 +13,9 @@ use crate::transport::interrupt::{self, Interrupt};
 use crate::transport::lock::Mutex;
 use crate::transport::net::spawn;
 
+/// How long a cancelled call waits for the coordinator to say whether an outcome came first.
+const CANCEL_GRACE: Duration = Duration::from_secs(1);
+
 type Listener<T> = Box<dyn FnOnce(Result<T>) + Send>;
 
 /// A call that a `start_*` method has begun. Clones share it, and dropping them does not cancel it.
@@ -75,7 +78,7 @@ impl<T: Clone + Send + 'static> Pending<T> {
         Pending::spawn(move || body(Call::begin(&sessions, timeout)?))
     }
 
-    fn spawn(body: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Pending<T>> {
+    pub(super) fn spawn(body: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Pending<T>> {
         let shared = Arc::new(Shared {
             owner: Owner::this_process(),
             progress: Mutex::new(Progress {
@@ -83,7 +86,7 @@ impl<T: Clone + Send + 'static> Pending<T> {
                 listeners: Vec::new(),
             }),
             finished: Condvar::new(),
-            interrupt: Interrupt::without_hook(),
+            interrupt: Interrupt::new(None, CANCEL_GRACE),
         });
         let for_thread = shared.clone();
         spawn("coord-pending", None, move || {
@@ -114,6 +117,9 @@ impl<T: Clone + Send + 'static> Pending<T> {
     }
 
     /// Takes the call back, so that it ends with `Cancelled`. An outcome that was already decided wins.
+    ///
+    /// If the coordinator does not answer in about a second, the call ends anyway, and the cancel is delivered later.
+    /// An item that a pop took meanwhile is put back. A barrier that passed meanwhile counts for the next call of it.
     pub fn cancel(&self) {
         if !self.shared.owner.is_another() {
             self.shared.interrupt.raise();

@@ -1,21 +1,26 @@
 //! Interrupting a thread's waits, from another thread or from a hook on the waiting thread itself.
 //!
 //! Every wait of a caller goes through one of the `wait_*` functions here. Outside an
-//! [`Interrupt::scope`] these simply block. Inside one they wake every [`POLL_INTERVAL`] to look.
+//! [`Interrupt::scope`] these simply block. Inside one they wake now and then to look.
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind};
 use std::sync::{Arc, Condvar, MutexGuard, PoisonError};
+use std::thread;
 use std::time::{Duration, Instant};
+
+use crossbeam_channel::{RecvTimeoutError, bounded};
 
 use crate::error::{Error, Result, error};
 use crate::transport::deadline::Deadline;
 use crate::transport::lock::Mutex;
 use crate::transport::net::{deadline_after, time_left};
 
-/// The longest that a wait goes without looking for an interrupt, and the least between two runs
-/// of a hook.
-pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// How often a wait looks for an interrupt, and the least between two runs of a hook.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// The same where a wait need only notice that its cancel has got no reply. Thousands may be waiting.
+const SLOW_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Returns true to interrupt. It runs on the waiting thread, which then holds no lock of a session.
 pub type Hook = Box<dyn Fn() -> bool + Send + Sync>;
@@ -32,6 +37,7 @@ const GRACE: Duration = Duration::from_millis(35);
 ///
 /// While a call waits, it runs `should_stop` on this thread every 20 ms, so this is the place to look
 /// for a signal. It works on every wait, `connect` and `shutdown` too, and costs no thread.
+/// For a `should_stop` that borrows, see [`interruptible_scoped`].
 ///
 /// An interrupted request is taken back, as by [`Pending::cancel`](crate::Pending::cancel). If the
 /// coordinator does not confirm that within 40 ms, the call ends anyway, and may yet take effect.
@@ -53,6 +59,52 @@ pub fn interruptible<T>(
     body: impl FnOnce() -> T,
 ) -> T {
     Interrupt::new(Some(Box::new(should_stop)), GRACE).scope(body)
+}
+
+/// As [`interruptible`], but `should_stop` may borrow. It runs every 20 ms on a thread of its own, until it
+/// returns true or `body` ends. `body` runs on this thread, unless that other one cannot be started.
+///
+/// ```
+/// # use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+/// # use std::time::Duration;
+/// # use coordination_service::{Code, Coordinator, interruptible_scoped};
+/// # let coordinator = Coordinator::builder().tasks(1).bind("127.0.0.1:0")?;
+/// # let store = coordinator.store();
+/// let stop = AtomicBool::new(true);
+/// let outcome = interruptible_scoped(|| stop.load(SeqCst), || store.get("never", Duration::MAX));
+/// assert_eq!(outcome.unwrap_err().code(), Code::Cancelled);
+/// # Ok::<(), coordination_service::Error>(())
+/// ```
+pub fn interruptible_scoped<T>(
+    mut should_stop: impl FnMut() -> bool + Send,
+    body: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    // Waits find their hook in a thread-local, where safe code can put no borrow. Hence the thread.
+    struct RaiseOnDrop<'a>(&'a Interrupt);
+    impl Drop for RaiseOnDrop<'_> {
+        fn drop(&mut self) {
+            self.0.raise();
+        }
+    }
+    let interrupt = Interrupt::new(None, GRACE);
+    let (running, ended) = bounded::<()>(0);
+    let look = || {
+        // A panic must end the wait too, or it would never be passed on.
+        let _raise = RaiseOnDrop(&interrupt);
+        while ended.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            if should_stop() {
+                break;
+            }
+        }
+    };
+    thread::scope(|scope| {
+        let _until_the_body_ends = running;
+        let builder = thread::Builder::new().name("coord-interrupt".into());
+        builder
+            .spawn_scoped(scope, look)
+            .map_err(|cause| error!(ResourceExhausted, "cannot start a thread: {cause}"))?;
+        interrupt.scope(body)
+    })
 }
 
 /// Ends the waits of one thread with `Cancelled`. Once raised, it stays raised.
@@ -130,9 +182,13 @@ impl Interrupt {
         self.state.lock().cancel = None;
     }
 
-    /// Whether a waiting thread must wake to look. If not, the coordinator's reply will wake it.
-    pub fn needs_polling(&self) -> bool {
-        self.hook.is_some() || self.grace != Duration::MAX || self.state.lock().cancel.is_none()
+    /// How often a waiting thread must wake to look, or `None` if the coordinator's reply will wake it.
+    pub fn poll_interval(&self) -> Option<Duration> {
+        if self.hook.is_some() || self.state.lock().cancel.is_none() {
+            return Some(POLL_INTERVAL);
+        }
+        (self.grace != Duration::MAX)
+            .then(|| (self.grace / 4).clamp(POLL_INTERVAL, SLOW_POLL_INTERVAL))
     }
 
     /// Runs the hook if it is due, and fails if the present wait must end.
@@ -162,6 +218,13 @@ impl Interrupt {
     }
 }
 
+/// This thread's interrupt and its poll interval, if a wait must wake to look at it.
+fn polled() -> Option<(Arc<Interrupt>, Duration)> {
+    let interrupt = Interrupt::current()?;
+    let interval = interrupt.poll_interval()?;
+    Some((interrupt, interval))
+}
+
 fn interrupted() -> Error {
     error!(Cancelled, "the wait was interrupted")
 }
@@ -174,14 +237,14 @@ pub fn wait_until<T>(
     deadline: Deadline,
     mut attempt: impl FnMut(Instant) -> Option<T>,
 ) -> Result<Option<T>> {
-    let interrupt = Interrupt::current().filter(|interrupt| interrupt.needs_polling());
+    let polled = polled();
     loop {
         let mut until = deadline;
-        if let Some(interrupt) = &interrupt {
+        if let Some((interrupt, interval)) = &polled {
             if let Err(interrupted) = interrupt.check() {
                 return attempt(Instant::now()).map(Some).ok_or(interrupted);
             }
-            until = deadline.min(Deadline::after(POLL_INTERVAL));
+            until = deadline.min(Deadline::after(*interval));
         }
         if let Some(value) = until.wait(&mut attempt) {
             return Ok(Some(value));
@@ -215,13 +278,12 @@ pub fn wait_for_io<T>(
     deadline: Deadline,
     mut operation: impl FnMut(Deadline) -> io::Result<T>,
 ) -> io::Result<T> {
-    let interrupt = Interrupt::current().filter(|interrupt| interrupt.needs_polling());
-    let Some(interrupt) = interrupt else {
+    let Some((interrupt, interval)) = polled() else {
         return operation(deadline);
     };
     loop {
         interrupt.check().map_err(io::Error::other)?;
-        match operation(deadline.min(Deadline::after(POLL_INTERVAL))) {
+        match operation(deadline.min(Deadline::after(interval))) {
             Err(error) if error.kind() == ErrorKind::TimedOut && !deadline.has_passed() => {}
             outcome => return outcome,
         }

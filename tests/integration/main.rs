@@ -8,6 +8,8 @@ mod any_error;
 mod attaching;
 mod barriers;
 mod bulk;
+#[cfg(all(feature = "cli", feature = "state-dir"))]
+mod cancels;
 mod chaos;
 mod collectives;
 #[cfg(feature = "cli")]

@@ -171,7 +171,8 @@ fn end_agent(agent: &Agent, departure: Departure, report: Option<Error>) -> bool
         let _ = agent.report_error(report.code(), report.message());
     }
     let was_running = agent.state() == AgentState::Running;
-    match departure(agent) {
+    // After a leave in an outage, `shutdown` waits to tell the coordinator, or this exit would fail the job.
+    match departure(agent).and_then(|()| agent.shutdown()) {
         Err(error) if was_running => {
             say(&format!("{} could not shut down: {error}", agent.task()));
             false

@@ -88,6 +88,7 @@ impl Pending {
     }
 
     /// Takes the call back, so that it ends with `CancelledError`. An outcome that was already decided wins.
+    /// If the coordinator does not answer in about a second, the call ends anyway.
     fn cancel(&self) {
         self.0.cancel();
     }

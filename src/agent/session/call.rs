@@ -57,6 +57,15 @@ pub struct Call {
     searched: Duration,
     /// The latest request with its head, if it was given up when it may have been applied.
     unsettled: Option<(RequestId, Vec<u8>)>,
+    role: Role,
+}
+
+#[derive(PartialEq)]
+enum Role {
+    Ordinary,
+    /// It learns the outcome of a request that was given up.
+    Settling,
+    Departure,
 }
 
 /// One request, and how its delivery has gone so far.
@@ -65,8 +74,8 @@ struct Delivery<'a> {
     payload: &'a [&'a [u8]],
     /// Set by the request timeout, for a request that does not wait.
     deadline: Deadline,
-    /// Whether reads and writes must wake to look for an interrupt.
-    is_polling: bool,
+    /// How often reads and writes must wake to look for an interrupt.
+    poll: Option<Duration>,
     /// How many connections it has been written to, in whole or in part.
     sends: u32,
     max_sends: u32,
@@ -91,7 +100,7 @@ impl<'a> Delivery<'a> {
             head,
             payload,
             deadline,
-            is_polling: false,
+            poll: None,
             sends: 0,
             max_sends: if length > LARGE_BYTES {
                 LARGE_ATTEMPTS
@@ -161,6 +170,7 @@ impl Call {
             session,
             searched: Duration::ZERO,
             unsettled: None,
+            role: Role::Ordinary,
         })
     }
 
@@ -172,12 +182,14 @@ impl Call {
             }
             slot => slot?,
         };
+        session.set_departing(slot.next_request.slot);
         Ok(Call {
             sessions: sessions.clone(),
             session,
             slot,
             searched: Duration::ZERO,
             unsettled: None,
+            role: Role::Departure,
         })
     }
 
@@ -211,7 +223,7 @@ impl Call {
             if !interrupt.begin_request(move || session.cancel(id)) {
                 return Err(delivery.interrupted());
             }
-            delivery.is_polling = interrupt.needs_polling();
+            delivery.poll = interrupt.poll_interval();
         }
         let outcome = self.deliver(&mut delivery);
         if let Some(interrupt) = &interrupt {
@@ -226,12 +238,19 @@ impl Call {
         self.take_response(id, outcome?)
     }
 
+    /// Whether the latest request was given up with its outcome unknown.
+    pub fn is_unsettled(&self) -> bool {
+        self.unsettled.is_some()
+    }
+
     /// If the latest request was given up with its outcome unknown, learns that on another thread, and gives it to
     /// `on_outcome`. The request must have had no payload.
     pub fn settle(mut self, on_outcome: impl FnOnce(Result<Response>, Call) + Send + 'static) {
         let Some((id, head)) = self.unsettled.take() else {
             return;
         };
+        self.role = Role::Settling;
+        self.session.set_settling(id.slot, true);
         let resend = move || {
             let mut delivery = Delivery::new(head, &[], Deadline::NEVER);
             delivery.sends = 1;
@@ -281,19 +300,38 @@ impl Call {
 
     /// Sends until there is a reply, the session ends, or only this call's connections keep failing.
     fn deliver(&mut self, delivery: &mut Delivery<'_>) -> Result<Response> {
+        let slot = Some(self.slot.next_request.slot);
         loop {
+            self.await_turn(delivery)?;
             let dial_error = match self.attempt(delivery)? {
                 Attempt::Replied(response) => return Ok(response),
                 Attempt::Broken => None,
                 Attempt::NotConnected(error) => Some(error),
             };
-            let was_away = self.session.sit_out_outage();
+            let was_away = self.session.sit_out_outage(slot);
             if was_away.map_err(|_| delivery.interrupted())? {
                 self.excuse_outage(delivery);
             }
             let outage_length = self.back_off(delivery)?;
             self.check_limits(delivery, outage_length, dial_error)?;
         }
+    }
+
+    /// Fails if the task has left. A departure goes last, since nothing can be put back after it.
+    fn await_turn(&self, delivery: &Delivery<'_>) -> Result<()> {
+        if self.role == Role::Departure {
+            let settled = self.session.await_settling();
+            return settled.map_err(|_| delivery.interrupted());
+        }
+        if !self.session.is_dismissed(self.slot.next_request.slot) {
+            return Ok(());
+        }
+        let code = match delivery.sends {
+            0 => Code::FailedPrecondition,
+            _ => Code::Cancelled,
+        };
+        let message = format!("the task has left, and the call {}", delivery.fate());
+        Err(Error::new(code, message))
     }
 
     /// Sends the request once, on the slot's connection or a new one, and reads the reply.
@@ -416,6 +454,10 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
+        if self.role == Role::Settling {
+            self.session
+                .set_settling(self.slot.next_request.slot, false);
+        }
         self.session.give_back_slot(Slot {
             next_request: self.slot.next_request,
             connection: self.slot.connection.take(),
@@ -431,7 +473,7 @@ fn send_and_receive(
     interval: Duration,
 ) -> io::Result<Result<Response>> {
     let Connection { stream, frames } = connection;
-    let mut transfer = Transfer::new(stream, timeout, interval, delivery.is_polling)?;
+    let mut transfer = Transfer::new(stream, timeout, interval, delivery.poll)?;
     let outcome = write_frame(
         &mut transfer,
         &delivery.head,

@@ -58,12 +58,18 @@ impl Drop for HeadStart {
 struct OpenSession {
     session: Arc<Session>,
     heartbeat_thread: JoinHandle<()>,
+    /// Disconnects when that thread is done.
+    ended: crossbeam_channel::Receiver<()>,
 }
 
 impl OpenSession {
     fn finish(self, how: &str) {
         self.session.say_goodbye(how);
-        let _ = self.heartbeat_thread.join();
+        // In an outage it may be waiting for a resolver or for dead hosts, and then ends by itself.
+        let waited = self.ended.recv_timeout(Duration::from_millis(500));
+        if waited.is_err_and(|why| why.is_disconnected()) {
+            let _ = self.heartbeat_thread.join();
+        }
     }
 }
 
@@ -201,12 +207,15 @@ impl SessionManager {
         )?;
         let session = Arc::new(Session::new(self.target.clone(), incarnation, &contact)?);
         let for_thread = session.clone();
+        let (running, ended) = crossbeam_channel::bounded(0);
         let heartbeat_thread = spawn("coord-heartbeat", Some(2 * SMALL_STACK), move || {
+            let _running = running;
             heartbeat::run(for_thread, contact.connection)
         })?;
         Ok(OpenSession {
             session,
             heartbeat_thread,
+            ended,
         })
     }
 

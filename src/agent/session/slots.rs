@@ -1,9 +1,12 @@
 //! A session's slots, each of which holds one call in flight, and what heartbeats must say of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Shutdown;
+use std::sync::{Arc, Weak};
 
 use super::dial::Connection;
 use crate::protocol::RequestId;
+use crate::transport::stream::Stream;
 
 /// A spare call connection is closed after this many heartbeats without use.
 const SPARE_HEARTBEATS: u32 = 4;
@@ -45,6 +48,14 @@ pub struct Slots {
     cancels: BTreeMap<u32, u64>,
     /// By slot, the sequence number whose kept reply the coordinator may drop.
     acks: BTreeMap<u32, u64>,
+    /// By slot, its latest connection.
+    streams: BTreeMap<u32, Weak<Stream>>,
+    /// The slots that are learning the outcome of a request that was given up.
+    settling: BTreeSet<u32>,
+    /// The slot of the task's departure.
+    departing: Option<u32>,
+    /// The agent has ended, and the session lasts only to tell the coordinator.
+    are_dismissed: bool,
 }
 
 impl Slots {
@@ -92,6 +103,42 @@ impl Slots {
                 idle.slot.connection = None;
             }
         }
+    }
+
+    pub fn track(&mut self, slot: u32, stream: &Arc<Stream>) {
+        self.streams.insert(slot, Arc::downgrade(stream));
+    }
+
+    pub fn set_settling(&mut self, slot: u32, is_settling: bool) {
+        if is_settling {
+            self.settling.insert(slot);
+        } else {
+            self.settling.remove(&slot);
+        }
+    }
+
+    pub fn are_settled(&self) -> bool {
+        self.settling.is_empty()
+    }
+
+    pub fn set_departing(&mut self, slot: u32) {
+        self.departing = Some(slot);
+    }
+
+    /// Ends the program's own calls, and wakes those that are blocked on a connection.
+    pub fn dismiss(&mut self) {
+        self.are_dismissed = true;
+        for (&slot, stream) in &self.streams {
+            if self.is_dismissed(slot)
+                && let Some(stream) = stream.upgrade()
+            {
+                stream.shut_down(Shutdown::Both);
+            }
+        }
+    }
+
+    pub fn is_dismissed(&self, slot: u32) -> bool {
+        self.are_dismissed && self.departing != Some(slot) && !self.settling.contains(&slot)
     }
 
     pub fn close_idle(&mut self) {

@@ -4,7 +4,7 @@ use std::io::{self, IoSlice, Read, Write};
 use std::time::Duration;
 
 use crate::transport::deadline::Deadline;
-use crate::transport::interrupt::{self, POLL_INTERVAL};
+use crate::transport::interrupt;
 use crate::transport::stream::Stream;
 
 /// Reads and writes that each end after `timeout` without progress, or at an interrupt.
@@ -12,7 +12,8 @@ use crate::transport::stream::Stream;
 pub struct Transfer<'a> {
     stream: &'a Stream,
     timeout: Duration,
-    is_polling: bool,
+    /// How often to wake and look for an interrupt.
+    poll: Option<Duration>,
     /// Until then a write may only be filling buffers, and says nothing of the peer.
     buffers_are_full: Deadline,
     has_progressed: bool,
@@ -24,19 +25,15 @@ impl Transfer<'_> {
         stream: &Stream,
         timeout: Duration,
         interval: Duration,
-        is_polling: bool,
+        poll: Option<Duration>,
     ) -> io::Result<Transfer<'_>> {
-        let longest_block = if is_polling {
-            timeout.min(POLL_INTERVAL)
-        } else {
-            timeout
-        };
+        let longest_block = timeout.min(poll.unwrap_or(timeout));
         stream.set_read_timeout(longest_block)?;
         stream.set_write_timeout(longest_block)?;
         Ok(Transfer {
             stream,
             timeout,
-            is_polling,
+            poll,
             buffers_are_full: Deadline::after(interval),
             has_progressed: false,
         })
@@ -59,15 +56,14 @@ impl Transfer<'_> {
         }
         if left < self.timeout {
             self.timeout = left;
-            if !self.is_polling {
-                self.stream.set_read_timeout(left)?;
-            }
+            self.stream
+                .set_read_timeout(left.min(self.poll.unwrap_or(left)))?;
         }
         Ok(())
     }
 
     fn run<T>(&self, mut operation: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-        if !self.is_polling {
+        if self.poll.is_none() {
             return operation();
         }
         interrupt::wait_for_io(Deadline::after(self.timeout), |_| operation())

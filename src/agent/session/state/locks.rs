@@ -72,7 +72,7 @@ impl Session {
             drop(self.wait_while(self.params.heartbeat_timeout, |state| {
                 is_short(state) && !state.is_in_outage
             })?);
-            if !self.sit_out_outage()? {
+            if !self.sit_out_outage(None)? {
                 break;
             }
         }

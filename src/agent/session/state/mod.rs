@@ -1,5 +1,6 @@
 //! A session: what one incarnation has with one coordinator, whatever happens to its connections.
 
+mod leftovers;
 mod locks;
 mod outage;
 mod sentinel;
@@ -198,7 +199,10 @@ impl Session {
             on_progress: &promise_return,
         };
         let dialled = dial(self.peer(), &hello, &self.target, &patience, |stream| {
-            self.track(stream)
+            self.track(stream);
+            if let Some(slot) = slot {
+                self.state.lock().slots.track(slot, stream);
+            }
         });
         if let Err(DialError::Rejected(refusal)) = &dialled
             && (refusal.reason() == Reason::Restarted || refusal.code() == Code::Unauthenticated)

@@ -15,11 +15,13 @@ impl Session {
 
     /// Waits while the coordinator is away, and returns whether it was. Only the heartbeat thread
     /// dials meanwhile, or thousands of calls would crowd out the coordinator that is starting.
-    pub fn sit_out_outage(&self) -> Result<bool> {
+    /// A call's wait also ends once its `slot` is dismissed.
+    pub fn sit_out_outage(&self, slot: Option<u32>) -> Result<bool> {
         let mut was_away = false;
         drop(self.wait_while(Duration::MAX, |state| {
             was_away |= state.is_in_outage;
-            state.is_in_outage && state.ended.is_none()
+            let is_dismissed = slot.is_some_and(|slot| state.slots.is_dismissed(slot));
+            state.is_in_outage && state.ended.is_none() && !is_dismissed
         })?);
         Ok(was_away)
     }
