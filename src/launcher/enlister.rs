@@ -10,7 +10,7 @@ use rustix::process::Signal;
 
 use super::connection::Connection;
 use crate::hosts::{Host, Offer};
-use crate::output::console::say;
+use crate::output::console::{self, say};
 use crate::text::show_duration;
 use crate::{Code, Coordinator, Error, Result, StoreBuilder, interruptible};
 
@@ -53,7 +53,11 @@ impl Enlister {
         loop {
             let connect = || match own {
                 Some(coordinator) => Ok(coordinator.store()),
-                None => (self.builder)()?.connect_timeout(self.timeout).connect(),
+                // A coordinator whose disk stalls welcomes a host, and then keeps it waiting.
+                None => {
+                    let builder = (self.builder)()?.request_timeout(self.timeout);
+                    builder.connect_timeout(self.timeout).connect()
+                }
             };
             let heard = signals.clone();
             let ending = self.ending_signal.clone();
@@ -128,6 +132,31 @@ impl Enlister {
         );
         Some((status, words))
     }
+}
+
+/// Runs the start of a coordinator, which may wait for its disk, until a signal asks this host to end.
+/// In that case it says so, and fails with the status to exit with.
+pub fn unless_signalled<T>(
+    signals: &Receiver<Signal>,
+    preempt_status: Option<u8>,
+    start: impl FnOnce() -> T,
+) -> Result<T, u8> {
+    let (heard, ending) = (signals.clone(), Arc::new(OnceLock::new()));
+    let noted = ending.clone();
+    let started = interruptible(
+        move || heard.try_iter().any(|signal| is_the_end(signal, &noted)),
+        start,
+    );
+    let status = match ending.get() {
+        None => return Ok(started),
+        Some(&Signal::TERM) => preempt_status.unwrap_or(1),
+        Some(_) => 1,
+    };
+    say(&format!(
+        "a signal came while the coordinator was starting, so the exit status is {status}"
+    ));
+    console::flush();
+    Err(status)
 }
 
 fn is_the_end(signal: Signal, ending: &OnceLock<Signal>) -> bool {

@@ -35,7 +35,7 @@ mod torch;
 mod traceback;
 mod worker;
 
-pub use self::enlister::Enlister;
+pub use self::enlister::{Enlister, unless_signalled};
 pub use self::process::{Spawner, Variables, can_be_found};
 pub use self::role::{Holder, Role, Standby};
 pub use self::setup::{Setup, take_over_process};

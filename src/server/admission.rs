@@ -59,7 +59,7 @@ impl Shared {
                     core.relayed.remove(client)
                 }
                 Route::Link(link) => {
-                    effects.closing.extend(core.registry.remove_client(client));
+                    effects.close(core.registry.remove_client(client));
                     core.relayed.insert(link, hello.connection())
                 }
             };

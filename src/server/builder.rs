@@ -8,8 +8,8 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::Coordinator;
-use super::committer::{Committer, StateDir};
 use super::shared::Shared;
+use super::state_dir::{self, StateDir};
 use crate::cluster::layout::Layout;
 use crate::cluster::task::DEFAULT_JOB;
 use crate::error::{Code, Result, error};
@@ -308,7 +308,7 @@ impl CoordinatorBuilder {
         let (committer, state) = match directory {
             Some(directory) => {
                 let (committer, state) =
-                    Committer::open(directory, self.fsync, config.clone(), self.presets)?;
+                    state_dir::open(directory, self.fsync, config.clone(), self.presets)?;
                 (Some(committer), state)
             }
             None => {

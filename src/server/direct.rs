@@ -59,7 +59,7 @@ impl Backend for Shared {
         let Admitted {
             params, replaced, ..
         } = admitted?;
-        if self.must_commit_first(hello) && !self.await_commit(self.front.handshake_timeout) {
+        if self.must_commit_first(hello) && !self.await_saved_session(hello) {
             connection.cut();
         }
         if let Some(older) = replaced {

@@ -1,7 +1,7 @@
 //! What an output of the rules comes to, once each part of it has found its connection.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use crate::front::connection::Connection;
 use crate::front::link::{Link, LinkId};
@@ -14,10 +14,13 @@ use crate::state::{Config, Event};
 pub struct Effects {
     pub replies: AddressedReplies,
     pub notices: Vec<(Arc<Connection>, HeartbeatResponse)>,
-    pub closing: Vec<Arc<Connection>>,
+    /// A client that has gone must not keep its sockets open for as long as the disk stalls.
+    closing: Vec<Weak<Connection>>,
     /// The notices and dismissals for relays.
     links: BTreeMap<LinkId, (Arc<Link>, Vec<Down>)>,
     pub events: Vec<Event>,
+    /// What the hosts exit with, if one of the events is their job's end.
+    pub exit_status: Option<u8>,
 }
 
 impl Effects {
@@ -25,6 +28,12 @@ impl Effects {
         let entry = self.links.entry(link.id);
         let (_, messages) = entry.or_insert_with(|| (link.clone(), Vec::new()));
         messages
+    }
+
+    /// Has these connections retired.
+    pub fn close(&mut self, connections: impl IntoIterator<Item = Arc<Connection>>) {
+        let weak = connections.into_iter().map(|it| Arc::downgrade(&it));
+        self.closing.extend(weak);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -45,7 +54,7 @@ impl Effects {
             messages.iter().for_each(|message| link.post(message));
             link.flush();
         }
-        for connection in self.closing {
+        for connection in self.closing.iter().filter_map(Weak::upgrade) {
             connection.retire();
         }
         for event in &self.events {

@@ -2,6 +2,7 @@
 
 mod admission;
 mod builder;
+mod commits;
 mod committer;
 mod direct;
 mod effects;
@@ -10,6 +11,7 @@ mod http;
 mod relayed;
 mod shared;
 mod staleness;
+mod state_dir;
 mod viewers;
 
 #[cfg(test)]
@@ -25,6 +27,7 @@ pub use builder::CoordinatorBuilder;
 use parking_lot::Mutex;
 
 use self::committer::Committer;
+use self::effects::Effects;
 use self::shared::{Core, Shared};
 use crate::cluster::task::IntoTask;
 use crate::cluster::topology::Topology;
@@ -83,7 +86,11 @@ impl Coordinator {
     ) -> Result<Coordinator> {
         let shared = Arc::new(shared);
         let mut core = shared.core.lock();
-        let ending = Vec::from_iter(core.state.ending());
+        let mut ending = Effects::default();
+        ending.events.extend(core.state.ending());
+        if !ending.events.is_empty() {
+            ending.exit_status = core.state.hosts_exit_status();
+        }
         shared.announce(&mut core, &ending);
         drop(core);
         let http_address = http.as_ref().map(TcpListener::local_addr).transpose()?;
@@ -204,6 +211,24 @@ impl Coordinator {
     #[cfg(feature = "cli")]
     pub(crate) fn last_inherited_entry(&self) -> u64 {
         self.shared.last_inherited_entry
+    }
+
+    /// How long the disk has kept the present commit waiting.
+    #[cfg(feature = "cli")]
+    pub(crate) fn disk_delay(&self) -> Duration {
+        self.shared.core.lock().commits.delay()
+    }
+
+    /// What the hosts of the first job to end have exited with.
+    #[cfg(feature = "cli")]
+    pub(crate) fn first_exit_status(&self) -> Option<u8> {
+        self.shared.core.lock().first_exit_status
+    }
+
+    /// Without hosts, whether tasks have stopped at a notice. Ask after the stop, which waits for their last words.
+    #[cfg(feature = "cli")]
+    pub(crate) fn has_stopped_at_notice(&self) -> bool {
+        self.shared.core.lock().state.has_stopped_at_notice()
     }
 
     /// [`Coordinator::wait`] in steps: the function gives the outcome, if there is one by a deadline.
@@ -328,7 +353,7 @@ impl Coordinator {
     /// up to 2 s to hear of the end.
     ///
     /// With a [state directory](CoordinatorBuilder::state_dir), the tasks are told nothing, and wait
-    /// for the next coordinator.
+    /// for the next coordinator. A disk that stalls is waited for up to 5 s, and then left to its thread.
     pub fn stop(&self) {
         self.end(None);
     }

@@ -94,7 +94,7 @@ fn attach(shared: &Shared, core: &mut Core, link: &Arc<Link>, hello: Hello, effe
             if must_commit {
                 let mut held = Effects::default();
                 held.for_link(link).push(welcome);
-                shared.welcome_after_commit(core, held);
+                shared.welcome_after_commit(core, &hello, held);
             } else {
                 // Under the lock, so that it is before any notice.
                 link.post(&welcome);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::committer::Commits;
+use super::commits::Commits;
 use super::effects::Effects;
 use super::fairness::{BulkGate, lock_patiently};
 use super::viewers::Viewers;
@@ -20,7 +20,7 @@ use crate::front::registry::Registry;
 use crate::front::replies::ReplyRoutes;
 use crate::front::throttle::Throttle;
 use crate::protocol::link::{Caller, Control, Down, add_response};
-use crate::protocol::{Heartbeat, HeartbeatResponse, Hello, Request};
+use crate::protocol::{Heartbeat, HeartbeatResponse, Request};
 use crate::state::{Answer, ClientId, Config, Event, Input, Output, Response, State, Time};
 use crate::status::Status;
 
@@ -33,6 +33,8 @@ pub struct Core {
     pub routes: ReplyRoutes,
     /// How the present generation ended. A waiter keeps the cell of the generation that it asked about.
     pub outcome: Arc<OnceLock<Result<()>>>,
+    /// What the hosts of the first job to end have exited with.
+    pub first_exit_status: Option<u8>,
     /// The coordinator is waiting for tasks to hear the end, and wants every change announced.
     pub lingering: bool,
     pub stopped: bool,
@@ -122,6 +124,7 @@ impl Shared {
                 relayed: Directory::default(),
                 routes: ReplyRoutes::default(),
                 outcome: Arc::default(),
+                first_exit_status: None,
                 lingering: false,
                 stopped: false,
                 next_tick: Time::ZERO,
@@ -192,13 +195,16 @@ impl Shared {
             }
         }
         for client in output.disconnects {
-            effects.closing.extend(core.registry.remove_client(client));
+            effects.close(core.registry.remove_client(client));
             let link = core.relayed.remove(client);
             core.dismiss(client, link, effects);
         }
         if let Some(next_tick) = output.next_tick {
             core.next_tick = next_tick;
             self.tick_sooner.notify_one();
+        }
+        if (output.events.iter()).any(|event| matches!(event, Event::JobEnded(_))) {
+            effects.exit_status = core.state.hosts_exit_status();
         }
         effects.events.extend(output.events);
         output.response
@@ -214,7 +220,7 @@ impl Shared {
             drop(core);
             self.commit_wanted.notify_one();
         } else {
-            self.announce(&mut core, &effects.events);
+            self.announce(&mut core, &effects);
             drop(core);
             effects.perform(&self.config);
         }
@@ -264,11 +270,6 @@ impl Shared {
         self.step(core, input)
     }
 
-    /// A client whose session a crash had lost could not know what had become of its first call.
-    pub fn must_commit_first(&self, hello: &Hello) -> bool {
-        self.is_saved && hello.slot.is_none() && hello.resume.is_none()
-    }
-
     /// The answer to a request that is no business of the rules.
     pub fn answer_without_rules(&self, request: &Request) -> Option<Answer> {
         let text = match request {
@@ -285,7 +286,9 @@ impl Shared {
     }
 
     /// Tells those who wait for a generation to end.
-    pub fn announce(&self, core: &mut Core, events: &[Event]) {
+    pub fn announce(&self, core: &mut Core, effects: &Effects) {
+        core.first_exit_status = core.first_exit_status.or(effects.exit_status);
+        let events = &effects.events;
         for event in events {
             match event {
                 // Hosts decide whether another generation follows.
@@ -306,6 +309,9 @@ impl Shared {
 
     pub fn snapshot(&self) -> Status {
         let core = self.core.lock();
+        if let Some(status) = &core.commits.last_status {
+            return status.clone();
+        }
         Status {
             connections: core.registry.len(),
             ..core.state.snapshot(self.started.elapsed())
@@ -325,7 +331,7 @@ impl Shared {
         self.tick_sooner.notify_one();
         self.news.notify_all();
         if self.is_saved {
-            self.await_last_commit(self.config.heartbeat_timeout);
+            self.await_last_commit();
         }
         for connection in &connections {
             if connection.mailbox.is_expecting() && self.is_saved {
@@ -343,7 +349,7 @@ impl Shared {
         (core.stopped, core.commits.is_suspended) = (true, true);
         drop(core);
         self.tick_sooner.notify_one();
-        self.await_last_commit(self.config.heartbeat_timeout);
+        self.await_last_commit();
         let core = self.core.lock();
         core.outcome
             .get_or_init(|| Err(error!(Unavailable, "the coordinator was stopped")));

@@ -16,6 +16,7 @@ pub fn run(shared: &Shared) {
     let mut next_look = Instant::now() + long_wait;
     loop {
         shared.apply(Input::Tick);
+        shared.release_welcomes();
         if Instant::now() >= next_look {
             next_look = Instant::now() + long_wait / 4;
             let now = shared.started.elapsed();
@@ -28,7 +29,10 @@ pub fn run(shared: &Shared) {
         let mut core = shared.core.lock();
         if !core.stopped {
             let next_tick = shared.started + core.next_tick;
-            shared.tick_sooner.wait_until(&mut core, next_tick);
+            let next_welcome = core.commits.next_welcome().unwrap_or(next_tick);
+            shared
+                .tick_sooner
+                .wait_until(&mut core, next_tick.min(next_welcome));
         }
         if core.stopped {
             return;

@@ -5,12 +5,30 @@ use std::mem::take;
 
 use super::{Promise, ensure};
 use crate::budget::Budget;
+use crate::error::Result;
 use crate::protocol::{decode, encode};
-use crate::state::records::{Kind, Record, Write};
+use crate::state::records::{Kind, Record, Source, Writes};
 use crate::state::{Config, State, Time};
 
 /// Fields and payloads, by kind and key.
 type Table = BTreeMap<(Kind, Vec<u8>), (Vec<u8>, Vec<u8>)>;
+
+impl Source for Table {
+    fn last_kind(&self) -> Result<u8> {
+        Ok(self.keys().last().map_or(0, |(kind, _)| *kind as u8))
+    }
+
+    fn read(&self, kind: Kind, visit: &mut dyn FnMut(Record<'_>) -> Result<()>) -> Result<()> {
+        let mut records = self.iter().filter(|((of, _), _)| *of == kind);
+        records.try_for_each(|((_, key), (fields, payload))| {
+            visit(Record {
+                key,
+                fields,
+                payload: payload.clone(),
+            })
+        })
+    }
+}
 
 /// What the disk has after one commit.
 struct Image<M> {
@@ -100,17 +118,8 @@ impl<E, M> Disk<E, M> {
     }
 
     pub fn restore(&self, config: Config, presets: &[(String, Vec<u8>)], now: Time) -> State {
-        let mut records = Vec::new();
-        for ((kind, key), (fields, payload)) in self.committed.table.clone() {
-            records.push(Record {
-                kind: kind as u8,
-                key,
-                fields,
-                payload,
-            });
-        }
         let budget = Budget::new(config.limits.store_bytes);
-        let restored = State::restore(config, budget, presets, records, now);
+        let restored = State::restore(config, budget, presets, &self.committed.table, now);
         let refusal = restored.as_ref().err();
         ensure!(
             Promise::Recovery,
@@ -146,12 +155,12 @@ fn image<M>(mut table: Table, state: &mut State, memo: M) -> Image<M> {
     }
 }
 
-fn apply(table: &mut Table, writes: Vec<Write>) {
-    for write in writes {
-        let key = (write.kind, write.key);
+fn apply(table: &mut Table, writes: Writes) {
+    for write in writes.iter() {
+        let key = (write.kind, write.key.to_vec());
         let payload = Vec::from_iter(write.payload.iter().map(|part| &**part)).concat();
         match write.fields {
-            Some(fields) => table.insert(key, (fields, payload)),
+            Some(fields) => table.insert(key, (fields.to_vec(), payload)),
             None => table.remove(&key),
         };
     }

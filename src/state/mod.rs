@@ -52,7 +52,7 @@ pub use self::call::{CallId, ClientId, Time};
 pub use self::config::Config;
 use self::describe::View;
 use self::history::{History, Subject};
-use self::hosts::Hosts;
+use self::hosts::{Checkpoint, Hosts};
 pub use self::io::{Event, Input, Output, Response};
 use self::launched::Launched;
 use self::locks::Locks;
@@ -83,6 +83,8 @@ pub struct State {
     blame: BlameOrder,
     /// Only in a job whose tasks are started by hosts.
     hosts: Option<Hosts>,
+    /// How far tasks have come since a notice. Hosts keep their own.
+    checkpoint: Checkpoint,
     /// Leaves out the coordinator's own pauses, during which no client could have been heard.
     clock: AwakeClock,
     /// Set once the coordinator is stopping. Every new request then gets it.
@@ -128,6 +130,7 @@ impl State {
             launched: Launched::default(),
             config,
             budget,
+            checkpoint: Checkpoint::default(),
             clock: AwakeClock::default(),
             stopped: None,
             saving: None,
@@ -335,6 +338,7 @@ impl State {
             self.stragglers
                 .take_spans(self.now, &self.membership, rank, &heartbeat.spans);
         }
+        self.checkpoint.hear(heartbeat);
         if let Some(hosts) = &mut self.hosts {
             hosts.hear_task(heartbeat);
             let is_failing = heartbeat.report.is_some() || heartbeat.goodbye.is_some();

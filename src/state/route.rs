@@ -112,6 +112,7 @@ impl State {
             }
             Change::SyncPoint { step, members } => {
                 self.notify.extend(members);
+                self.checkpoint.settle(step);
                 self.ask_hosts(|hosts, _| hosts.take_sync_point(step));
                 self.output.events.push(Event::SyncPoint { step });
             }

@@ -14,7 +14,7 @@ use super::history::Subject;
 use super::io::Event;
 use super::membership::Phase;
 use super::protection::Protection;
-use super::records::{Kind, Record, Records, Saving, Urgency, Write, Writes};
+use super::records::{Kind, Records, Saving, Source, Urgency, Writes};
 use super::sessions::SavedWait;
 use crate::budget::{Budget, Payload};
 use crate::clock::AwakeClock;
@@ -205,9 +205,9 @@ impl State {
     }
 
     /// What brings the saved state up to this one.
-    pub fn take_writes(&mut self) -> Vec<Write> {
+    pub fn take_writes(&mut self) -> Writes {
         let Some(saving) = &mut self.saving else {
-            return Vec::new();
+            return Writes::default();
         };
         saving.marks.clear_due_soon();
         let counts = Counts {
@@ -223,9 +223,9 @@ impl State {
         writes.set(Kind::Counts, &(), Some(counts));
         self.membership.save_generation(&mut writes);
         self.rounds.save_live_sets(&mut writes);
-        writes.0.retain(|write| {
-            let fields = write.fields.clone().unwrap_or_default();
-            saving.last_written.insert(write.kind, fields) != write.fields
+        writes.retain(|write| {
+            let fields = write.fields.unwrap_or_default().to_vec();
+            saving.last_written.insert(write.kind, fields).as_deref() != write.fields
         });
 
         self.sessions.save(&mut writes);
@@ -237,12 +237,12 @@ impl State {
         if let Some(hosts) = &mut self.hosts {
             hosts.save(&mut writes);
         }
-        writes.0
+        writes
     }
 
     /// Every record, whether or not it is marked. Call it right after [`State::take_writes`].
     #[cfg(test)]
-    pub fn save_everything(&mut self) -> Vec<Write> {
+    pub fn save_everything(&mut self) -> Writes {
         self.saving.as_mut().unwrap().last_written.clear();
         self.membership.mark_all();
         self.rounds.mark_all();
@@ -252,9 +252,9 @@ impl State {
         if let Some(hosts) = &mut self.hosts {
             hosts.mark_all();
         }
-        let mut writes = Writes(self.take_writes());
+        let mut writes = self.take_writes();
         self.sessions.save_everything(&mut writes);
-        writes.0
+        writes
     }
 
     /// Carries on from a saved state, at the real time `now`. No deadline counts the time in between,
@@ -263,13 +263,13 @@ impl State {
         config: Config,
         budget: Arc<Budget>,
         presets: &[(String, Vec<u8>)],
-        records: Vec<Record>,
+        saved: &dyn Source,
         now: Time,
     ) -> Result<State> {
         let timeout = show_duration(config.heartbeat_timeout);
         let message = format!("the coordinator is back, and its clients have {timeout} to return");
         let entry = (HistoryKind::Reconnected, message);
-        State::restore_noting(config, budget, presets, records, now, entry)
+        State::restore_noting(config, budget, presets, saved, now, entry)
     }
 
     /// As [`State::restore`], with this entry of the history to say why.
@@ -277,11 +277,11 @@ impl State {
         mut config: Config,
         budget: Arc<Budget>,
         presets: &[(String, Vec<u8>)],
-        records: Vec<Record>,
+        saved: &dyn Source,
         now: Time,
         (kind, message): (HistoryKind, String),
     ) -> Result<State> {
-        let mut records = Records::new(records, budget.clone())?;
+        let mut records = Records::new(saved, budget.clone())?;
         let job: Job = records.take_only(Kind::Job)?;
         job.check_is(&Job::of(&config))?;
         config.incarnation = job.incarnation;
@@ -297,12 +297,17 @@ impl State {
         }
         state.clock = AwakeClock::resumed(now, counts.now);
         (state.real_now, state.now) = (now, counts.now);
+        // The keys come first, so that outcomes can share their values.
+        state.store.restore(&mut records, counts.store)?;
         let waits = state
             .sessions
             .restore(&mut records, counts.now, counts.last_session)?;
         state.membership.restore(&mut records, counts.now)?;
+        let agreement = state.membership.agreement();
+        if agreement.settled > 0 {
+            state.checkpoint.settle(agreement.step);
+        }
         state.rounds.restore(&mut records)?;
-        state.store.restore(&mut records, counts.store)?;
         state.locks.restore(
             &mut records,
             &state.sessions,
@@ -331,6 +336,21 @@ impl State {
         state.notify.clear();
         state.output = Default::default();
         Ok(state)
+    }
+
+    /// Makes room for the saved state that is about to replace this one. Returns the store, for the
+    /// caller to drop.
+    ///
+    /// Meanwhile this one still answers heartbeats. It stays ahead of the disk, so no reply gets out,
+    /// and its writes must never be committed.
+    pub fn abandon(&mut self) -> impl Sized + use<> {
+        self.note_news();
+        self.stop();
+        self.route();
+        self.notify.clear();
+        self.output = Default::default();
+        self.sessions.drop_bulky_outcomes();
+        self.store.take_contents()
     }
 
     /// Has a call wait as it did, in its old place and under its old deadline.
@@ -366,13 +386,26 @@ impl State {
     pub fn ending(&self) -> Option<Event> {
         if let Some(hosts) = &self.hosts {
             let outcome = hosts.failure().cloned().map_or(Ok(()), Err);
-            return hosts.has_ended().then_some(Event::JobEnded(outcome));
+            let is_over = hosts.has_ended() && !hosts.awaits_requeue();
+            return is_over.then_some(Event::JobEnded(outcome));
         }
         match self.membership.phase() {
             Phase::Failed(cause) => Some(Event::Ended(Err(cause.clone()))),
             Phase::Finished => Some(Event::Ended(Ok(()))),
             Phase::Forming | Phase::Running => None,
         }
+    }
+
+    /// The status that the hosts of a job that has ended exit with.
+    pub fn hosts_exit_status(&self) -> Option<u8> {
+        self.hosts.as_ref()?.exit_status()
+    }
+
+    /// Without hosts, whether tasks have stopped at a notice's sync point, and not at the end of their work.
+    /// Their last heartbeats can still change the answer.
+    #[cfg(feature = "cli")]
+    pub fn has_stopped_at_notice(&self) -> bool {
+        self.hosts.is_none() && self.checkpoint.has_stopped_them()
     }
 
     /// Whether the rules have not seen this request before.

@@ -6,14 +6,15 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, ErrorCode, OpenFlags, params};
+use rusqlite::{Connection, ErrorCode, OpenFlags};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::directory::{DATABASE, DRAFT, Directory, LOG, TALLY, private_file};
+use super::rows::{self, Writer, damaged};
 use crate::error::{Error, Result, error};
-use crate::state::records::{Record, Write};
+use crate::state::records::{Kind, Record, Source, Writes};
 
 /// "CORD", in the header of the file.
 const APPLICATION_ID: i32 = 0x434f_5244;
@@ -31,9 +32,6 @@ const HEADROOM_BYTES: u64 = 256 << 10;
 const SCHEMA: &str = "CREATE TABLE records (
     kind INTEGER NOT NULL, key BLOB NOT NULL, checksum INTEGER NOT NULL, fields BLOB NOT NULL,
     payload BLOB NOT NULL, UNIQUE (kind, key))";
-const PUT: &str = "INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5)
-    ON CONFLICT DO UPDATE SET checksum = ?3, fields = ?4, payload = ?5";
-const DELETE: &str = "DELETE FROM records WHERE kind = ?1 AND key = ?2";
 
 pub struct Database {
     connection: Connection,
@@ -53,19 +51,6 @@ impl From<rusqlite::Error> for Error {
             Some(_) => error!(Unavailable, "{cause}"),
         }
     }
-}
-
-fn damaged(how: impl std::fmt::Display) -> Error {
-    error!(DataLoss, "it is damaged: {how}")
-}
-
-/// SQLite checks its own structure, but not the bytes in it.
-fn checksum(kind: u8, key: &[u8], fields: &[u8], payload: &[u8]) -> u32 {
-    let mut hasher = crc32fast::Hasher::new();
-    for part in [&[kind], key, fields, payload] {
-        hasher.update(part);
-    }
-    hasher.finalize()
 }
 
 fn connect(path: &Path) -> Result<Connection> {
@@ -106,6 +91,17 @@ fn make_room(file: &File, bytes: u64, headroom: u64) -> Result<()> {
             let _ = file.set_len(length);
             Err(error!(ResourceExhausted, "{cause}"))
         }
+    }
+}
+
+impl Source for Database {
+    fn last_kind(&self) -> Result<u8> {
+        let query = "SELECT max(kind) FROM records";
+        Ok(self.connection.query_row(query, [], |row| row.get(0))?)
+    }
+
+    fn read(&self, kind: Kind, visit: &mut dyn FnMut(Record<'_>) -> Result<()>) -> Result<()> {
+        rows::read(&self.connection, kind as u8, visit)
     }
 }
 
@@ -172,9 +168,7 @@ impl Database {
             return Err(damaged(verdict));
         }
         database.check_index()?;
-        let query = "SELECT fields FROM records WHERE kind = ?1";
-        let count = connection.query_row(query, [COMMITS], |row| row.get(0));
-        database.commits = u64::from_be_bytes(count.map_err(damaged)?);
+        database.commits = database.count_commits()?;
         if database.commits < tally {
             let lost = tally - database.commits;
             return Err(damaged(format_args!(
@@ -182,6 +176,15 @@ impl Database {
             )));
         }
         Ok(Some(database))
+    }
+
+    fn count_commits(&self) -> Result<u64> {
+        let mut count = None;
+        rows::read(&self.connection, COMMITS, &mut |record| {
+            count = record.fields.try_into().ok().map(u64::from_be_bytes);
+            Ok(())
+        })?;
+        count.ok_or_else(|| damaged("it does not count its commits"))
     }
 
     /// The quick check does not compare the index with the table, and the full one looks up each row.
@@ -206,7 +209,7 @@ impl Database {
     }
 
     /// It gets its name only once it is whole, so a crash leaves the directory new.
-    pub fn create(directory: &Directory, writes: &[Write]) -> Result<Database> {
+    pub fn create(directory: &Directory, writes: &Writes) -> Result<Database> {
         let draft = directory.path().join(DRAFT);
         private_file(&draft)?.set_len(0)?;
         let mut database = Database::at(&draft)?;
@@ -246,71 +249,23 @@ impl Database {
         Ok(())
     }
 
-    pub fn read(&self) -> Result<Vec<Record>> {
-        let query = "SELECT kind, key, fields, payload, checksum FROM records";
-        let mut statement = self.connection.prepare(query).map_err(damaged)?;
-        let mut rows = statement.query([])?;
-        let mut records = Vec::new();
-        while let Some(row) = rows.next()? {
-            let record = Record {
-                kind: row.get(0)?,
-                key: row.get(1)?,
-                fields: row.get(2)?,
-                payload: row.get(3)?,
-            };
-            if checksum(record.kind, &record.key, &record.fields, &record.payload)
-                != row.get::<_, u32>(4)?
-            {
-                return Err(damaged("a record does not match its checksum"));
-            }
-            if record.kind != COMMITS {
-                records.push(record);
-            }
-        }
-        Ok(records)
-    }
-
     /// Makes all of the writes, or none. With `may_use_reserve`, the file may grow right up to its limit.
-    pub fn commit(&mut self, writes: &[Write], may_use_reserve: bool) -> Result<()> {
-        if writes.is_empty() {
+    pub fn commit(&mut self, writes: &Writes, may_use_reserve: bool) -> Result<()> {
+        if writes.iter().next().is_none() {
             return Ok(());
         }
         let transaction = self.connection.transaction()?;
-        let mut put = transaction.prepare_cached(PUT)?;
-        let mut delete = transaction.prepare_cached(DELETE)?;
-        let (count, none) = ((self.commits + 1).to_be_bytes(), [0u8; 0]);
-        put.execute(params![
-            COMMITS,
-            none,
-            checksum(COMMITS, &none, &count, &none),
-            count,
-            none
-        ])?;
-        for write in writes {
-            let (kind, key) = (write.kind as u8, &write.key);
-            let Some(fields) = &write.fields else {
-                delete.execute(params![kind, key])?;
-                continue;
-            };
-            let joined;
-            let payload: &[u8] = match &write.payload[..] {
-                [whole] => whole,
-                parts => {
-                    joined = Vec::from_iter(parts.iter().map(|part| &**part)).concat();
-                    &joined
-                }
-            };
-            put.execute(params![
-                kind,
-                key,
-                checksum(kind, key, fields, payload),
-                fields,
-                payload
-            ])?;
+        let mut writer = Writer::new(&transaction)?;
+        let count = (self.commits + 1).to_be_bytes();
+        writer.put(COMMITS, &[], &count, &[])?;
+        for write in writes.iter() {
+            let kind = write.kind as u8;
+            match write.fields {
+                Some(fields) => writer.put(kind, write.key, fields, write.payload)?,
+                None => writer.delete(kind, write.key)?,
+            }
         }
-        // A statement keeps its own copy of the last value.
-        put.clear_bindings();
-        drop((put, delete));
+        drop(writer);
         let bytes = pages(&transaction, "PRAGMA page_count")? * PAGE_BYTES;
         let headroom = if may_use_reserve { 0 } else { HEADROOM_BYTES };
         make_room(&self.file, bytes, headroom)?;

@@ -3,6 +3,8 @@
 #[cfg(feature = "state-dir")]
 mod database;
 mod directory;
+#[cfg(feature = "state-dir")]
+mod rows;
 
 #[cfg(feature = "state-dir")]
 pub use self::database::Database;
@@ -15,16 +17,26 @@ pub use self::none::Database;
 mod none {
     use super::Directory;
     use crate::error::Result;
-    use crate::state::records::{Record, Write};
+    use crate::state::records::{Kind, Record, Source, Writes};
 
     pub enum Database {}
+
+    impl Source for Database {
+        fn last_kind(&self) -> Result<u8> {
+            match *self {}
+        }
+
+        fn read(&self, _: Kind, _: &mut dyn FnMut(Record<'_>) -> Result<()>) -> Result<()> {
+            match *self {}
+        }
+    }
 
     impl Database {
         pub fn open(_: &Directory) -> Result<Option<Database>> {
             unreachable!("the builder refuses a state directory")
         }
 
-        pub fn create(_: &Directory, _: &[Write]) -> Result<Database> {
+        pub fn create(_: &Directory, _: &Writes) -> Result<Database> {
             unreachable!("the builder refuses a state directory")
         }
 
@@ -32,11 +44,7 @@ mod none {
             match *self {}
         }
 
-        pub fn read(&self) -> Result<Vec<Record>> {
-            match *self {}
-        }
-
-        pub fn commit(&mut self, _: &[Write], _: bool) -> Result<()> {
+        pub fn commit(&mut self, _: &Writes, _: bool) -> Result<()> {
             match *self {}
         }
 

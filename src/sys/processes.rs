@@ -25,6 +25,7 @@ pub fn field<'a>(status: &'a str, label: &str) -> Option<&'a str> {
 }
 
 /// What the kernel says of a process in short.
+#[cfg_attr(not(feature = "cli"), allow(dead_code))]
 pub struct Stat {
     pub name: String,
     /// False for one that only waits to be reaped.

@@ -1,5 +1,5 @@
 // Preloaded into a coordinator, this makes its disk misbehave while a file is in the directory $FAULTS:
-// "write" and "sync" fail those calls, and "stall" holds both up.
+// "read", "write" and "sync" fail those calls, and "stall" holds up the last two.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <stdio.h>
@@ -18,6 +18,12 @@ static int fails(const char *fault) {
     if (!is_on(fault)) return 0;
     errno = EIO;
     return 1;
+}
+
+ssize_t pread64(int file, void *bytes, size_t count, off64_t offset) {
+    if (!is_on("read")) return syscall(SYS_pread64, file, bytes, count, offset);
+    errno = EIO;
+    return -1;
 }
 
 ssize_t pwrite64(int file, const void *bytes, size_t count, off64_t offset) {

@@ -6,6 +6,8 @@ mod access;
 mod any_error;
 #[cfg(feature = "cli")]
 mod attaching;
+#[cfg(all(feature = "cli", feature = "state-dir"))]
+mod bad_disks;
 mod barriers;
 mod bulk;
 #[cfg(all(feature = "cli", feature = "state-dir"))]

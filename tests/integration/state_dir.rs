@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::process::Command;
 use std::{fs, thread};
 
 use coordination_service::{Agent, Code, Coordinator, CoordinatorBuilder, Store};
@@ -60,17 +61,22 @@ fn keys_after_a_kill(server: Running, scratch: &Scratch) -> Vec<String> {
     Store::connect(address).unwrap().keys("").unwrap()
 }
 
-/// A coordinator whose disk has the faults that files in `scratch` name.
-fn on_faulty_disk(scratch: &Scratch) -> (Running, SocketAddr) {
-    let source = scratch.file("faulty_disk.c", include_str!("faulty_disk.c"));
+/// Gives a command's disk the faults that files in `scratch` name.
+pub fn with_faults(mut faulty: Command, scratch: &Scratch) -> Command {
     let library = scratch.path("faulty_disk.so");
-    output(
-        command("cc", &["-shared", "-fPIC", "-o", &library, &source]),
-        0,
-    );
-    let mut serve = coordinator(&serving(scratch));
-    serve.env("LD_PRELOAD", library).env("FAULTS", &scratch.0);
-    listening(serve)
+    if !Path::new(&library).exists() {
+        let source = scratch.file("faulty_disk.c", include_str!("faulty_disk.c"));
+        output(
+            command("cc", &["-shared", "-fPIC", "-o", &library, &source]),
+            0,
+        );
+    }
+    faulty.env("LD_PRELOAD", library).env("FAULTS", &scratch.0);
+    faulty
+}
+
+fn on_faulty_disk(scratch: &Scratch) -> (Running, SocketAddr) {
+    listening(with_faults(coordinator(&serving(scratch)), scratch))
 }
 
 #[test]

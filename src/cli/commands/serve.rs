@@ -25,7 +25,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 pub struct Serve {
-    /// Exit when the first generation ends, or with --nodes the job: 0 if it shut down, 1 if it failed
+    /// Exit when the first generation ends, or with --nodes the job: 0 if it finished, 75 if it was preempted, else 1
     #[arg(long)]
     exit_when_done: bool,
     /// Serve keys, queues and the like to scripts, with no cluster of tasks
@@ -91,6 +91,7 @@ impl Serve {
         let access = self.settings.access()?;
         let mut history = self.history.open()?;
         let coordinator = match interruptible(is_stopped.clone(), || self.start(access)) {
+            Err(_) if is_stopped() && self.exit_when_done => return Err(stopped_early()),
             Err(_) if is_stopped() => return Ok(()),
             started => Arc::new(started?),
         };
@@ -122,13 +123,9 @@ impl Serve {
         if let Some(file) = &mut history {
             file.close(&coordinator);
         }
-        if let Some(first_outcome) = ended {
-            return first_outcome.map_err(|cause| job_failed(&cause));
-        }
-        if self.exit_when_done && self.job.nodes.is_some() {
-            let fault = "stopped before the job had ended";
-            let ended = outcome.ok_or(Failure::Failed(fault.to_owned()))?;
-            return ended.map_err(|cause| job_failed(&cause));
+        if self.exit_when_done {
+            let outcome = ended.or(outcome).ok_or_else(stopped_early)?;
+            return self.judge(&coordinator, outcome);
         }
         match outcome {
             None if self.settings.state_dir.is_some() => {
@@ -139,6 +136,32 @@ impl Serve {
         }
         Ok(())
     }
+
+    /// How to exit after a job that has ended. Tasks that stop at a notice end as well as those that finish.
+    fn judge(&self, coordinator: &Coordinator, outcome: Result<()>) -> Outcome {
+        let status = match coordinator.first_exit_status() {
+            Some(status) => status,
+            None if outcome.is_ok() && coordinator.has_stopped_at_notice() => {
+                self.job.policy()?.preempt_status.unwrap_or(1)
+            }
+            None => u8::from(outcome.is_err()),
+        };
+        match outcome {
+            Err(cause) if status <= 1 => Err(job_failed(&cause)),
+            _ if status == 0 => Ok(()),
+            _ => {
+                say(&format!(
+                    "the job was preempted, so the exit status is {status}"
+                ));
+                console::flush();
+                Err(Failure::Said(status))
+            }
+        }
+    }
+}
+
+fn stopped_early() -> Failure {
+    Failure::Failed("stopped before the job had ended".to_owned())
 }
 
 /// Waits on a thread, since polling could miss a generation that fails and is at once replaced.

@@ -3,12 +3,14 @@
 mod ending;
 mod orders;
 mod signals;
+mod unanswered;
 
 use std::time::Duration;
 
 use crossbeam_channel::select;
 use rustix::process::Signal;
 
+use self::unanswered::Asking;
 use super::clock::{Clock, POLL_INTERVAL};
 use super::connection::Connection;
 use super::process::Output;
@@ -72,6 +74,8 @@ struct Supervisor {
     /// This host holds the coordinator, which counts it as one of the job's.
     needs_no_lease: bool,
     asked: Asked,
+    /// Set with that.
+    asking: Option<Asking>,
     /// Those of its latest generation.
     tasks: Option<Tasks>,
     ready_check: Option<ReadyCheck>,
@@ -114,6 +118,7 @@ pub fn supervise(mut setup: Setup, on_policy: impl FnOnce(&Policy)) -> Result<u8
         clock: Clock::start(),
         lease: Lease::Valid,
         asked: Asked::Nothing,
+        asking: None,
         tasks: None,
         ready_check: None,
         held_order: None,
@@ -160,13 +165,17 @@ impl Supervisor {
         let end = select! {
             recv(self.setup.signals) -> signal => signal.ok().and_then(|it| self.handle_signal(it)),
             recv(self.connection.orders) -> order => match order {
-                Ok(Ok(order)) => self.handle_order(order),
+                Ok(Ok(order)) => {
+                    self.note_answer();
+                    self.handle_order(order)
+                }
                 Ok(Err(cause)) => return self.lose_touch(&cause),
                 Err(_) => Some(End::with_note(1, "the coordinator's orders have ended".into())),
             },
             default(pause.min(lease)) => None,
         };
-        end.or_else(|| self.poll())
+        end.or_else(|| self.act_unanswered())
+            .or_else(|| self.poll())
     }
 
     /// Tells the reaper, which ends or pauses the tasks in time even if this process is stopped.

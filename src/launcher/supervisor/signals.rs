@@ -19,6 +19,7 @@ impl Supervisor {
             Signal::TERM if self.asked != Asked::Nothing => {}
             Signal::TERM => {
                 self.asked = Asked::Preemption;
+                self.ask_to_drain();
                 self.connection.report(Report::Terminated);
             }
             _ if asks_to_end(signal) => return self.interrupt(signal),
@@ -74,13 +75,16 @@ impl Supervisor {
             Signal::QUIT => Signal::QUIT,
             _ => Signal::INT,
         });
-        if !self.is_holder() {
+        if self.is_holder() {
+            self.ask_to_abort();
+        } else {
             if is_again {
                 return Some(End::lost(&Error::new(
                     Code::Aborted,
                     "it was interrupted twice",
                 )));
             }
+            self.ask_to_drain();
             say("this host leaves once the tasks have checkpointed; another Ctrl-C kills its own");
         }
         self.connection.report(Report::Interrupted);

@@ -37,6 +37,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::fences::Fences;
+pub use self::checkpoint::Checkpoint;
 use self::jobs::Jobs;
 use self::pause::Pauses;
 use self::placement::Slots;

@@ -8,8 +8,10 @@ use super::fences::Fences;
 use super::format1;
 use super::placement::Slots;
 use super::saved::{Saved, SavedJob};
+use super::stage::Stage;
 use crate::error::Result;
 use crate::protocol::Wire;
+use crate::protocol::hosts::Order;
 use crate::state::records::{Kind, Marks, Records, Writes};
 
 /// The records of one kind, by their keys.
@@ -58,6 +60,21 @@ impl Hosts {
         }
         self.table.save(writes);
         self.processes.save(writes);
+    }
+
+    /// What its hosts exit with, once the job has ended.
+    pub fn exit_status(&self) -> Option<u8> {
+        match self.stage {
+            Stage::Ended(Order::Exit { status, .. }) => Some(status),
+            _ => None,
+        }
+    }
+
+    /// Whether the job was preempted, and so goes on when its hosts come back.
+    pub fn awaits_requeue(&self) -> bool {
+        // Format 1 has only the status to tell by.
+        let preempt_status = self.policy.preempt_status;
+        self.may_resume && preempt_status.is_some() && self.exit_status() == preempt_status
     }
 
     pub fn restore(&mut self, records: &mut Records) -> Result<()> {

@@ -94,6 +94,12 @@ impl Sessions {
         self.unsaved = real;
     }
 
+    /// Frees the memory of the kept outcomes, in a state that is abandoned.
+    pub fn drop_bulky_outcomes(&mut self) {
+        let slots = self.known.values_mut().flat_map(|it| &mut it.slots);
+        slots.for_each(Slot::drop_bulky_outcome);
+    }
+
     /// Every client counts as cut off, and as heard just now. Returns the waiting calls in their order.
     pub fn restore(
         &mut self,
@@ -128,14 +134,15 @@ impl Sessions {
 
     fn restore_slots(&mut self, records: &mut Records) -> Result<Vec<Interrupted>> {
         let mut outcomes = HashMap::new();
-        for (id, reply, payload) in records.take::<u64, Reply>(Kind::Outcome)? {
+        records.each(Kind::Outcome, |id: u64, reply: Reply, payload| {
             let mut blobs = Vec::new();
             if !payload.is_empty() {
                 blobs.push(records.blob(payload, 0)?);
             }
             outcomes.insert(id, Answer::restored(reply, blobs, records.budget()));
             self.unsaved.last_outcome = id;
-        }
+            Ok(())
+        })?;
         let mut waits = Vec::new();
         for (call, (mut sequence, saved), _) in
             records.take::<CallId, (u64, SavedProgress)>(Kind::Slot)?

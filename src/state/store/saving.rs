@@ -75,9 +75,7 @@ impl Store {
                 self.presets.insert(key, value);
             }
         }
-        for (key, (generation, owner), bytes) in
-            records.take::<Arc<str>, (u64, Owner)>(Kind::Key)?
-        {
+        records.each(Kind::Key, |key: Arc<str>, (generation, owner), bytes| {
             let value = match self.presets.get(&key) {
                 // A preset that nobody has changed is known by its identity.
                 Some(preset) if **preset == *bytes => preset.clone(),
@@ -89,29 +87,35 @@ impl Store {
                 owner,
             };
             self.keys.insert(key, entry);
-        }
-        let reserved = records.take::<_, (Arc<str>, (u64, Owner))>(Kind::ReservedItem)?;
-        for (ticket, (queue, (generation, owner)), bytes) in reserved {
-            let item = Entry {
-                value: records.blob(bytes, queue.len() + ENTRY_OVERHEAD)?,
-                generation,
-                owner,
-            };
+            Ok(())
+        })?;
+        records.each(Kind::ReservedItem, |ticket, fields, bytes| {
+            let (queue, (generation, owner)): (Arc<str>, _) = fields;
+            let value = records.blob(bytes, queue.len() + ENTRY_OVERHEAD)?;
+            let item = Entry { value, generation, owner };
             self.queues.reserved.insert(ticket, queue, item);
-        }
-        self.watches.restore(records)
+            Ok(())
+        })?;
+        self.watches.restore(records, &self.keys)
     }
 
     pub fn restore_items(&mut self, records: &mut Records) -> Result<()> {
-        let items = records.take::<(Arc<str>, u64), (u64, Owner)>(Kind::Item)?;
-        for ((queue, number), (generation, owner), bytes) in items {
+        records.each(Kind::Item, |place, (generation, owner), bytes| {
+            let (queue, number): (Arc<str>, u64) = place;
             let entry = Entry {
                 value: records.blob(bytes, queue.len() + ENTRY_OVERHEAD)?,
                 generation,
                 owner,
             };
             self.queues.restore_item(queue, number, entry);
-        }
-        Ok(())
+            Ok(())
+        })
+    }
+
+    /// Leaves this store empty. No call may be waiting in it.
+    pub fn take_contents(&mut self) -> Store {
+        let mut empty = Store::new(self.limits.clone(), self.budget.clone());
+        (empty.generation, empty.presets_restored_for) = self.generations();
+        std::mem::replace(self, empty)
     }
 }

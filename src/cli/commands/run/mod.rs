@@ -75,9 +75,11 @@ impl Run {
         });
         // This is measured first, because a coordinator starts its tasks' threads ahead of need.
         launcher::limits::check(offer.tasks)?;
-        let signals = launcher::take_over_process()?;
+        let signals = launcher::take_over_process()?.into_channel()?;
 
-        let role = self.role(&policy, &mut site)?;
+        let start = || self.role(&policy, &mut site);
+        let role = launcher::unless_signalled(&signals, policy.preempt_status, start)
+            .map_err(Failure::Said)??;
         // This host's relay has no certificate for the coordinator's name, so a token of its own takes that place.
         let has_certificates = site.access.tls.ca.is_some() || site.access.tls.cert.is_some();
         let relay_token =
@@ -113,7 +115,7 @@ impl Run {
                 log_dir,
                 &leftovers,
             )?,
-            signals: signals.into_channel()?,
+            signals,
             check: self.check.clone(),
             torch: self.torch,
             torch_run_id: site.torch_run_id(&policy),

@@ -70,26 +70,31 @@ impl History {
     }
 
     pub fn restore(&mut self, records: &mut Records) -> Result<()> {
-        for (series, saved, _) in records.take::<Series, SavedOneShot>(Kind::OneShot)? {
+        records.each(Kind::OneShot, |series: Series, saved, _| {
             let (members, failure) = match saved {
                 SavedOneShot::Passed(members) => (members, None),
                 SavedOneShot::Failed(error) => (RankSet::default(), Some(error)),
             };
             self.record_one_shot(&Arc::new(series), members, failure);
-        }
-        for (series, saved, _) in records.take::<Series, SavedMissed>(Kind::MissedRounds)? {
-            let cost = series.history_cost(&RankSet::default());
-            let failure = |(error, end): (Error, u64)| Failure {
-                _charge: self.budget.overdraw(cost + error.message().len()).ok(),
-                error,
-                end,
-            };
-            let missed = Missed {
-                failures: saved.failures.into_iter().map(failure).collect(),
-                behind: saved.behind.into_iter().collect(),
-            };
-            self.missed.insert(Arc::new(series), missed);
-        }
+            Ok(())
+        })?;
+        records.each(
+            Kind::MissedRounds,
+            |series: Series, saved: SavedMissed, _| {
+                let cost = series.history_cost(&RankSet::default());
+                let failure = |(error, end): (Error, u64)| Failure {
+                    _charge: self.budget.overdraw(cost + error.message().len()).ok(),
+                    error,
+                    end,
+                };
+                let missed = Missed {
+                    failures: saved.failures.into_iter().map(failure).collect(),
+                    behind: saved.behind.into_iter().collect(),
+                };
+                self.missed.insert(Arc::new(series), missed);
+                Ok(())
+            },
+        )?;
         for ((), reply, payload) in records.take::<(), Reply>(Kind::Devices)? {
             self.devices = Some(Answer::new(reply, vec![records.blob(payload, 0)?]));
         }

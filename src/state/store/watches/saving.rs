@@ -8,6 +8,7 @@ use crate::error::{Result, error};
 use crate::protocol::{choice, record};
 use crate::state::call::CallId;
 use crate::state::records::{Kind, Marks, Records, Writes};
+use crate::state::store::keys::Keys;
 
 record!(Target: path, oldest_generation);
 choice!(Watcher, "watcher": 0 => Following { target, cursor }, 1 => Ended(error));
@@ -50,7 +51,8 @@ impl Watches {
         }
     }
 
-    pub fn restore(&mut self, records: &mut Records) -> Result<()> {
+    /// A change shares its value with its key, if that still has it.
+    pub fn restore(&mut self, records: &mut Records, keys: &Keys) -> Result<()> {
         for (call, watcher, _) in records.take::<CallId, Watcher>(Kind::Watcher)? {
             if let Watcher::Following { target, cursor } = &watcher {
                 let feeds = self.feeds.entry(target.path.clone()).or_default();
@@ -60,14 +62,20 @@ impl Watches {
             }
             self.by_call.insert(call, watcher);
         }
-        let changes = records.take::<(Target, u64), (Arc<str>, bool)>(Kind::WatchedChange)?;
-        for ((target, number), (key, is_set), bytes) in changes {
-            let value = is_set.then(|| records.blob(bytes, 0)).transpose()?;
+        records.each(Kind::WatchedChange, |place, change, bytes| {
+            let (target, number): (Target, u64) = place;
+            let (key, is_set): (Arc<str>, bool) = change;
+            let value = match keys.entry(&key) {
+                _ if !is_set => None,
+                Some(entry) if *entry.value == *bytes => Some(entry.value.clone()),
+                _ => Some(records.blob(bytes, 0)?),
+            };
             let feed = self.feed(&target).filter(|feed| feed.end() == number);
             let feed = feed.ok_or_else(|| error!(DataLoss, "a watch has a gap"))?;
             feed.push((key, value));
             feed.take_waiting();
-        }
+            Ok(())
+        })?;
         for feed in self.feeds.values_mut().flat_map(|feeds| feeds.values_mut()) {
             // A feed that no longer fits loses its slowest watcher at the next change.
             let _ = feed.charge();
