@@ -57,6 +57,9 @@ typedef struct coord_event coord_event;
 // The first caller sets a round's deadline. A round that fails does so for all, and the group stays usable.
 typedef struct coord_group coord_group;
 
+// An item that is reserved.
+typedef struct coord_item coord_item;
+
 // A list of values.
 typedef struct coord_list coord_list;
 
@@ -614,6 +617,29 @@ struct coord_error *coord_lock_check(const struct coord_lock *lock,
 
 // Releases a lock, and frees it. In an outage it waits for at most 2 seconds, and the release follows later.
 void coord_lock_free(struct coord_lock *lock);
+
+// Waits for the item at the front of a queue, and reserves it. Unless it is finished, it goes to the back of
+// the queue when it is freed or this process dies.
+COORD_MUST_USE
+struct coord_error *coord_store_reserve(const struct coord_store *store,
+                                        const char *queue,
+                                        double timeout,
+                                        struct coord_item **item);
+
+// The same without a wait. It sets `item` to NULL if the queue is empty.
+COORD_MUST_USE
+struct coord_error *coord_store_try_reserve(const struct coord_store *store,
+                                            const char *queue,
+                                            struct coord_item **item);
+
+// The item's value, which is freed with it.
+const struct coord_bytes *coord_item_value(const struct coord_item *item);
+
+// Removes an item for good, and frees it whatever the result. After an error, another worker may get it too.
+COORD_MUST_USE struct coord_error *coord_item_finish(struct coord_item *item);
+
+// Gives an item back to its queue, and frees it.
+void coord_item_free(struct coord_item *item);
 
 // Watches a key and everything below it. "/" watches all. It takes one of the calls in flight.
 COORD_MUST_USE

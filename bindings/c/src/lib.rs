@@ -20,6 +20,8 @@ mod store;
 
 mod lock;
 
+mod item;
+
 mod watch;
 
 mod cancel;

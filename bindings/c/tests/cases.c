@@ -144,6 +144,15 @@ static void keys(void) {
     coord_bytes_free(more);
     OK(coord_store_pop(store, "dir/queue", LONG, &value));
     EXPECT(was(value, "item"));
+    coord_item *item;
+    OK(coord_store_push(store, "work", "shard", 5));
+    OK(coord_store_reserve(store, "work", LONG, &item));
+    coord_item_free(item);
+    OK(coord_store_reserve(store, "work", LONG, &item));
+    EXPECT(!strcmp(coord_bytes_data(coord_item_value(item)), "shard"));
+    OK(coord_item_finish(item));
+    OK(coord_store_try_reserve(store, "work", &item));
+    EXPECT(!item);
     coord_lock *first, *second;
     double time_left;
     OK(coord_store_lock(scoped, "lock", LONG, &first));
