@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::cluster::layout::parse_jobs;
 use crate::text::{Printable, parse_duration, parse_size};
 use crate::transport::address::Address;
-use crate::{AgentBuilder, TaskId};
+use crate::{AgentBuilder, Coordinator, Store, StoreBuilder, TaskId};
 
 /// Replaces the system's resolver.
 pub fn with_resolver(
@@ -18,6 +18,17 @@ pub fn with_resolver(
     builder.options.resolver =
         Arc::new(move |address: &Address| resolve(&address.host, address.port));
     builder
+}
+
+/// A client with the token and the use of TLS that this coordinator has on loopback.
+pub fn client_of(coordinator: &Coordinator) -> StoreBuilder {
+    let (address, pass) = (coordinator.address(), coordinator.own_pass());
+    let has_tls = pass.tls.is_some() && pass.tls_scope.covers(address.ip());
+    let builder = Store::builder(address).tls(has_tls);
+    match pass.token {
+        Some(token) => builder.token(token.secret()),
+        None => builder.no_auth(true),
+    }
 }
 
 /// Feeds bytes to every decoder and text parser. It panics if one breaks its own rules.

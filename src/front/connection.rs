@@ -1,5 +1,6 @@
 //! One accepted stream, as other threads see it: they can post frames to it, or end it.
 
+use std::net::IpAddr;
 use std::net::{Shutdown, SocketAddr};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -7,6 +8,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::replies::Mailbox;
+use crate::protocol::Hello;
 use crate::transport::stream::Stream;
 
 /// A client that leaves this much unread on its control connection is cut, and may resume.
@@ -29,6 +31,12 @@ struct Outbox {
 }
 
 impl Connection {
+    /// The address of this host that was dialled, if the hello is from a task on another host.
+    pub fn reached_by_task(&self, hello: &Hello) -> Option<IpAddr> {
+        let is_remote = hello.task.is_some() && !self.peer.ip().to_canonical().is_loopback();
+        is_remote.then(|| self.stream.reached_at())?
+    }
+
     pub fn new(stream: Stream, peer: SocketAddr) -> Connection {
         let stream = Arc::new(stream);
         Connection {

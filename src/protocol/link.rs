@@ -1,5 +1,6 @@
 //! What a relay and its upstream say on a link. Each message can stand for many clients.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::codec::{choice, record};
@@ -101,6 +102,15 @@ choice!(Up, "message of a relay":
     0x65 => Ended { control, was_closed },
     0x66 => Lost { host, silence, controls },
 );
+
+/// A relay's own request, which follows a `Requests` with no callers. An upper end that does not know it
+/// answers nobody.
+#[derive(Clone, Debug, PartialEq)]
+pub enum OwnRequest {
+    /// The relay is on the upper end's host, and other hosts reach that at this address.
+    ReachedAt { ip: IpAddr },
+}
+choice!(OwnRequest, "request of a relay": 0x6f => ReachedAt { ip });
 
 /// To a relay.
 #[derive(Clone, Debug, PartialEq)]

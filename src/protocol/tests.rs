@@ -110,6 +110,7 @@ fn every_example_decodes_and_encodes_again() {
             "request" => round_trip::<(u64, Request)>(name, &frame),
             "reply" => round_trip::<Reply>(name, &frame),
             "up" => round_trip::<link::Up>(name, &frame),
+            "own" => round_trip::<(u64, link::OwnRequest)>(name, &frame),
             "down" => round_trip::<link::Down>(name, &frame),
             "admission" => round_trip::<hosts::Admission>(name, &payload_of_done(&frame)),
             "order" => round_trip::<hosts::Order>(name, &payload_of_done(&frame)),
@@ -147,6 +148,7 @@ fn every_message_has_an_example() {
     );
     assert_eq!(tags::<hosts::Order>(), shown("order", 9));
     assert_eq!(tags::<link::Up>(), shown("up", 8));
+    assert_eq!(tags::<link::OwnRequest>(), shown("own", 16));
     assert_eq!(tags::<link::Down>(), shown("down", 8));
 }
 

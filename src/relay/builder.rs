@@ -97,13 +97,11 @@ impl RelayBuilder {
 
         // Only calls that are on their way count against the store's limit here.
         let mut limits = Limits::default();
-        let guard = MemoryGuard::of_this_process();
-        if let Some(guard) = &guard {
-            limits.store_bytes = limits.store_bytes.min(guard.fitting_store());
-        }
         let budget = Budget::new(limits.store_bytes);
-        if let Some(guard) = guard {
-            budget.set_guard(Box::new(guard));
+        if let Some(guard) = MemoryGuard::of_this_process() {
+            // This leaves the threads their share. The guard refuses, since it can name the real limit.
+            limits.store_bytes = limits.store_bytes.min(guard.fitting_store());
+            budget.set_guard(Box::new(guard.in_relay()));
         }
         let listener = listen::bind(&address, &gate.check_for_network())?;
         gate.warn_if_open(listener.local_addr()?);

@@ -80,6 +80,9 @@ impl Shared {
             outcome: sender,
         };
         core.dialling.insert(id, dialling);
+        if let Some(uplink) = &mut core.uplink {
+            uplink.note_reached_at(connection.reached_by_task(hello));
+        }
         let hello = hello.clone();
         self.send_up(core, Peer::Own, Up::Attach { hello });
         let answer = outcome
@@ -245,8 +248,11 @@ impl Backend for Shared {
     }
 
     fn relayed(&self, link: &Arc<Link>, message: Up) {
-        let core = self.core.lock();
+        let mut core = self.core.lock();
         if core.registry.has_link(link) {
+            if let (Up::Attach { .. }, Some(uplink)) = (&message, &mut core.uplink) {
+                uplink.note_reached_at(link.reached_at());
+            }
             dismiss(link, self.send_up(core, Peer::Link(link.id), message));
         }
     }

@@ -9,6 +9,7 @@ mod coalesce;
 mod downstream;
 mod outage;
 mod receive;
+mod replies;
 pub(crate) mod router;
 mod shared;
 mod uplink;

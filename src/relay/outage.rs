@@ -23,6 +23,8 @@ pub fn with_patience(mut params: SessionParams, hello: &Hello) -> SessionParams 
 pub struct Outage {
     /// Those of the latest link. `None` until there has been one.
     pub params: Option<SessionParams>,
+    /// An attempt to open a link has failed since the last link ended.
+    pub has_begun: bool,
     /// How far the latest attempt got.
     pub finding: String,
     /// Set if that was a refusal which no other attempt would escape.
@@ -38,10 +40,13 @@ impl Outage {
     }
 
     /// Whether a hello can be answered without waiting for a link.
+    ///
+    /// A client stops its sections and timeouts when an attempt to resume fails. So it must fail here as
+    /// soon as it would at the coordinator, and so must the link of a relay that has such clients.
     pub fn has_answer_for(&self, hello: &Hello) -> bool {
-        match hello.resume {
-            Some(_) => self.verdict.is_some(),
-            None => self.refusal.is_some() || (hello.is_for_link() && self.verdict.is_some()),
+        match hello.resume.is_some() || hello.is_for_link() {
+            true => self.has_begun,
+            false => self.refusal.is_some(),
         }
     }
 

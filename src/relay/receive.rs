@@ -1,22 +1,20 @@
 //! The thread of a lane at the link's lower end: it hands out what comes down, and blocks on no client.
 
 use std::convert::Infallible;
-use std::io::{self, BufReader, ErrorKind, Read};
+use std::io::{self, BufReader};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::outage::with_patience;
+use super::replies::ReplyReader;
 use super::router::Peer;
 use super::shared::{Core, Shared};
-use crate::budget::Payload;
 use crate::error::Result;
 use crate::front::link::{Lane, Link};
 use crate::front::replies::AddressedReplies;
-use crate::limits::{FRAME_BYTES, link_timeout};
-use crate::protocol::link::{
-    Caller, ConnectionId, Control, Down, MESSAGE_BYTES, PLACES, Source, Up,
-};
+use crate::limits::link_timeout;
+use crate::protocol::link::{Caller, ConnectionId, Control, Down, MESSAGE_BYTES, Up};
 use crate::protocol::{FrameReader, Joined, Reply, SessionParams, small_frame};
 use crate::state::Answer;
 
@@ -41,31 +39,17 @@ fn read_messages(
     // Writes have no timeout, since a busy coordinator reads nothing. Its silence ends them too.
     stream.set_read_timeout(link_timeout(heartbeat_timeout))?;
     let source = &mut BufReader::new(stream.reader());
-    let mut places: [Option<Answer>; PLACES] = Default::default();
-    let no_place = || io::Error::new(ErrorKind::InvalidData, "a reply names a wrong place");
+    let mut replies = ReplyReader::new(shared, heartbeat_timeout);
     loop {
         let (callers, answer) = match frames.message(source, MESSAGE_BYTES)? {
             Down::Pong => {
-                places = Default::default();
+                replies.empty_places();
                 continue;
             }
             Down::Replies {
                 callers,
                 source: from,
-            } => match from {
-                Source::NextFrame => (callers, read_reply(shared, frames, source)?),
-                Source::NextFrameKept { place } => {
-                    let place = places.get_mut(usize::from(place)).ok_or_else(no_place)?;
-                    (
-                        callers,
-                        place.insert(read_reply(shared, frames, source)?).clone(),
-                    )
-                }
-                Source::Kept { place } => {
-                    let kept = places.get(usize::from(place)).cloned().flatten();
-                    (callers, kept.ok_or_else(no_place)?)
-                }
-            },
+            } => (callers, replies.read(from, frames, source)?),
             message => {
                 hand_out(shared, message);
                 continue;
@@ -73,23 +57,6 @@ fn read_messages(
         };
         hand_out_reply(shared, callers, answer);
     }
-}
-
-fn read_reply(
-    shared: &Shared,
-    frames: &mut FrameReader,
-    source: &mut impl Read,
-) -> io::Result<Answer> {
-    let (fields, length) = frames.header(source, FRAME_BYTES)?;
-    let reply = frames.decode(source, fields, |_| true)?;
-    let reply = reply.map_err(|fault| io::Error::new(ErrorKind::InvalidData, fault))?;
-    let mut parts = Vec::new();
-    if length > 0 {
-        // It cannot be refused, since its request has been applied.
-        let payload = Payload::new(frames.whole_body(source, length)?, &shared.front.budget);
-        parts.push(payload.keep_anyway());
-    }
-    Ok(Answer::new(reply, parts))
 }
 
 /// A task that has come by loopback takes the coordinator's address for its own, so it gets this host's.

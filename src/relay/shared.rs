@@ -20,7 +20,7 @@ use crate::front::link::{Lane, LinkId};
 use crate::front::registry::Registry;
 use crate::front::replies::ReplyRoutes;
 use crate::limits::BULKY_BYTES;
-use crate::protocol::link::{ConnectionId, Up};
+use crate::protocol::link::{ConnectionId, OwnRequest, Up};
 use crate::protocol::{Hello, Request, SessionParams, frame_head};
 use crate::state::Time;
 use crate::transport::stream::Stream;
@@ -70,11 +70,28 @@ pub struct Uplink {
     pub params: SessionParams,
     /// This host's address as the upstream sees it, unless that is loopback.
     pub own_ip: Option<IpAddr>,
+    /// The address at which the upstream was last told that this host is reached.
+    pub told_ip: Option<IpAddr>,
     pub router: Router,
     pub pings: u64,
 }
 
 impl Uplink {
+    /// Call it before a hello goes up. An upstream on this host cannot see the address that was dialled,
+    /// which the tasks of this host need for their own.
+    pub fn note_reached_at(&mut self, ip: Option<IpAddr>) {
+        if let (None, Some(ip)) = (self.own_ip, ip)
+            && self.told_ip.replace(ip) != Some(ip)
+        {
+            let nobodys = Up::Requests {
+                callers: Vec::new(),
+                refusal: None,
+            };
+            let request = (0u64, OwnRequest::ReachedAt { ip });
+            self.main.post().message(&nobodys).message(&request);
+        }
+    }
+
     fn post(&mut self, upward: Upward, budget: &Arc<Budget>) {
         match upward {
             Upward::Message(message) => {

@@ -12,7 +12,9 @@ use super::outage::Outage;
 use super::receive::read_lane;
 use super::router::Router;
 use super::shared::{Shared, Uplink};
-use crate::agent::session::{Backoff, Connection, DialError, Patience, dial, resolve};
+use crate::agent::session::{
+    Backoff, Connection, DialError, Patience, dial, resolve, take_first_to_answer,
+};
 use crate::error::{Code, Error, Reason, error};
 use crate::front::link::{Lane, time_to_finish};
 use crate::limits::{HEARTBEAT_TIMEOUT, heartbeat_interval, link_timeout};
@@ -40,6 +42,8 @@ struct Opened {
 struct Absence {
     peer: SocketAddr,
     params: SessionParams,
+    /// Its link ended in silence, so its host may be down.
+    fell_silent: bool,
     /// When it has been silent for too long.
     silence_ends: Deadline,
     /// When it has refused connections for too long, if it refuses them.
@@ -56,12 +60,14 @@ pub fn run(shared: &Shared) {
         }
         let mut silence = longest_silence(&params);
         let fault = serve(shared, opened);
-        if fault.kind() == ErrorKind::TimedOut {
+        let fell_silent = fault.kind() == ErrorKind::TimedOut;
+        if fell_silent {
             silence = silence.saturating_sub(link_timeout(params.heartbeat_timeout));
         }
         absence = Some(Absence {
             peer,
             params,
+            fell_silent,
             silence_ends: Deadline::after(silence),
             grace_ends: None,
         });
@@ -95,6 +101,7 @@ fn serve(shared: &Shared, opened: Opened) -> io::Error {
     };
     core.uplink = Some(Uplink {
         own_ip: main.stream().reached_at(),
+        told_ip: None,
         main: main.clone(),
         bulk: bulk.clone(),
         router: Router::new(shared.now(), timeout),
@@ -148,17 +155,23 @@ fn open(shared: &Shared, mut absence: Option<Absence>) -> Option<Opened> {
     let interval = heartbeat_interval(timeout.unwrap_or(HEARTBEAT_TIMEOUT));
     let grace = absence.as_ref().map(|it| it.params.reconnect_grace);
     let mut backoff = Backoff::up_to(LONGEST_PAUSE.min(interval / 4));
-    let mut untried = Vec::new();
+    // A host that has closed the link answers at once, one way or the other.
+    let mut untried = Vec::from_iter(
+        absence
+            .iter()
+            .filter(|it| !it.fell_silent)
+            .map(|it| it.peer),
+    );
     let mut pause = Duration::ZERO;
     while sleep(shared, pause) {
         if untried.is_empty() {
             untried = candidates(shared, absence.as_ref(), interval);
         }
-        if let Some(peer) = untried.pop() {
+        if !untried.is_empty() {
             let deadline = absence
                 .as_ref()
                 .map_or(Deadline::NEVER, |it| it.silence_ends);
-            let error = match open_at(shared, peer, interval, deadline) {
+            let error = match open_at_next(shared, &mut untried, interval, deadline) {
                 Ok(opened) => return Some(opened),
                 Err(error) => error,
             };
@@ -196,7 +209,7 @@ fn sleep(shared: &Shared, pause: Duration) -> bool {
     stopped.is_none()
 }
 
-/// The addresses to try, the last first.
+/// The addresses to try. That of the last link comes last, since a frozen coordinator still takes calls.
 fn candidates(shared: &Shared, absence: Option<&Absence>, timeout: Duration) -> Vec<SocketAddr> {
     let mut peers = Vec::from_iter(absence.map(|it| it.peer));
     // Only a coordinator with a state directory, or a relay, may come back elsewhere.
@@ -207,20 +220,30 @@ fn candidates(shared: &Shared, absence: Option<&Absence>, timeout: Duration) -> 
                 peers.extend(found.into_iter().filter(|peer| Some(*peer) != last));
             }
             Err(cause) => {
-                shared.core.lock().outage.finding = format!("cannot resolve the name: {cause}");
+                let outage = &mut shared.core.lock().outage;
+                outage.finding = format!("cannot resolve the name: {cause}");
+                outage.has_begun = true;
+                shared.changed.notify_all();
             }
         }
     }
-    peers.reverse();
+    if absence.is_some() {
+        peers.rotate_left(1);
+    }
     peers
 }
 
-fn open_at(
+/// Opens a link to the first of the `untried` addresses that answers.
+fn open_at_next(
     shared: &Shared,
-    peer: SocketAddr,
+    untried: &mut Vec<SocketAddr>,
     timeout: Duration,
     deadline: Deadline,
 ) -> Result<Opened, DialError> {
+    let has_stopped = || shared.core.lock().stopped;
+    let peer = take_first_to_answer(untried, deadline.min(Deadline::after(timeout)), has_stopped)
+        .filter(|_| !has_stopped())
+        .ok_or_else(|| DialError::Stalled("none of its addresses answers".to_owned()))?;
     let id = random();
     let patience = Patience {
         connect: timeout,
@@ -269,6 +292,7 @@ fn note_failure(shared: &Shared, error: &DialError, is_last: bool) {
     }
     outage.refusal = code.map(|code| Error::new(code, format!("cannot use {address}: {finding}")));
     outage.finding = finding;
+    outage.has_begun = true;
     shared.changed.notify_all();
 }
 

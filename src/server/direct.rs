@@ -39,11 +39,7 @@ impl Backend for Shared {
     }
 
     fn attach(&self, connection: &Arc<Connection>, hello: &Hello) -> Result<SessionParams> {
-        let reached_at =
-            match hello.task.is_some() && !connection.peer.ip().to_canonical().is_loopback() {
-                true => connection.stream.reached_at(),
-                false => None,
-            };
+        let reached_at = connection.reached_by_task(hello);
         let mut core = self.core.lock();
         if hello.is_for_link() {
             core.check_running()?;

@@ -349,6 +349,8 @@ impl Coordinator {
     ///
     /// If the generation has ended, the tasks first get a moment to hear how: the reconnect grace,
     /// but no less than 250 ms and no more than 2 s. It starts again whenever one of them goes.
+    /// Those whose relay is away get up to the heartbeat timeout, unless the call is
+    /// [interrupted](crate::interruptible).
     /// A watcher of the history gets as long to fetch the last entries, and an open status page gets
     /// up to 2 s to hear of the end.
     ///
@@ -412,6 +414,24 @@ impl Coordinator {
         self.shared.carry_out(core, output);
 
         let patience = linger(self.shared.config.reconnect_grace);
+        let longest = Deadline::after(
+            self.shared
+                .config
+                .heartbeat_timeout
+                .saturating_add(patience),
+        );
+        while !self.await_listeners(patience) {
+            let now = self.shared.started.elapsed();
+            let is_awaited = self.shared.core.lock().state.end_awaits_a_relay(now);
+            let look = interrupt::wait_until(Deadline::after(Duration::ZERO), |_| None::<()>);
+            if !is_awaited || longest.has_passed() || look.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Returns whether the tasks know the end. It gives up once none has gone for `patience`.
+    fn await_listeners(&self, patience: Duration) -> bool {
         let mut deadline = Deadline::after(patience);
         let mut core = self.shared.core.lock();
         let connections = |core: &Core| core.registry.len() + core.relayed.len();
@@ -422,13 +442,14 @@ impl Coordinator {
                 deadline = Deadline::after(patience);
             }
             if deadline.has_passed() {
-                return;
+                return false;
             }
             deadline.wait(|until| {
                 let outcome = self.shared.news.wait_until(&mut core, until);
                 (!outcome.timed_out()).then_some(())
             });
         }
+        true
     }
 
     /// A stop refuses every request, so the watchers of the history must have its last entries first.

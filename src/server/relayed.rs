@@ -84,7 +84,13 @@ fn dismiss_if_stranger(core: &Core, link: &Link, client: ClientId) -> bool {
 fn attach(shared: &Shared, core: &mut Core, link: &Arc<Link>, hello: Hello, effects: &mut Effects) {
     let connection = hello.connection();
     let must_commit = shared.must_commit_first(&hello) && core.commits.refusal.is_none();
-    match shared.admit(core, &hello, Route::Link(link.id), link.reached_at, effects) {
+    match shared.admit(
+        core,
+        &hello,
+        Route::Link(link.id),
+        link.reached_at(),
+        effects,
+    ) {
         Ok(Admitted { rank, params, .. }) => {
             let welcome = Down::Welcome {
                 connection,

@@ -466,6 +466,17 @@ impl State {
             && !self.hosts.as_ref().is_some_and(has_hosts_to_tell)
     }
 
+    /// Whether the loss of a relay keeps someone from hearing the end, who may still come to hear it.
+    pub fn end_awaits_a_relay(&self, now: Time) -> bool {
+        let now = self.clock.read(now);
+        let is_delayed = |client| self.sessions.is_delayed_by_relay(now, client);
+        match &self.hosts {
+            // Their tasks have exited by the job's end.
+            Some(hosts) => hosts.has_ended() && hosts.clients().any(is_delayed),
+            None => self.membership.clients_to_tell().any(is_delayed),
+        }
+    }
+
     /// What the cluster has been waiting for, for `at_least` that long, oldest first.
     pub fn waits(&self, now: Time, at_least: Duration) -> Vec<OpenWait> {
         self.view(self.clock.read(now)).waits(at_least)

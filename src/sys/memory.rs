@@ -131,6 +131,7 @@ pub struct MemoryGuard {
     marks: Mutex<Vec<HighWater>>,
     /// What may still be granted before the kernel is asked again.
     allowance: AtomicU64,
+    is_relays: bool,
 }
 
 impl MemoryGuard {
@@ -148,7 +149,26 @@ impl MemoryGuard {
             marks: Mutex::new(vec![HighWater::default(); limits.len()]),
             limits,
             allowance: AtomicU64::new(0),
+            is_relays: false,
         }
+    }
+
+    /// Has its refusals name a relay, and not the coordinator.
+    pub fn in_relay(mut self) -> MemoryGuard {
+        self.is_relays = true;
+        self
+    }
+
+    fn out_of_memory(&self, wanted: u64, charged: u64, state: &str) -> Error {
+        let fault = format!("memory has run out, with no room for {wanted} more bytes: {state}");
+        if self.is_relays {
+            return error!(ResourceExhausted, "the relay's {fault}");
+        }
+        let charged = show_size(charged);
+        error!(
+            ResourceExhausted,
+            "the coordinator's {fault}. The store holds {charged} of that"
+        )
     }
 
     /// The largest store that leaves room for the threads, for copies and for the reserve.
@@ -184,7 +204,7 @@ impl Guard for MemoryGuard {
             };
             let left = limit.bytes.saturating_sub(used + more);
             if left < must_stay_free {
-                return Err(out_of_memory(more, charged, &limit.describe(used)));
+                return Err(self.out_of_memory(more, charged, &limit.describe(used)));
             }
             allowance = allowance.min(left.saturating_sub(reserve) / 4);
         }
@@ -197,17 +217,8 @@ impl Guard for MemoryGuard {
             |limit: &&MemoryLimit| (!limit.is_hard, limit.bytes.saturating_sub(limit.used()));
         let tightest = self.limits.iter().min_by_key(room);
         let state = tightest.map(|limit| limit.describe(limit.used()));
-        out_of_memory(wanted, charged, &state.unwrap_or_default())
+        self.out_of_memory(wanted, charged, &state.unwrap_or_default())
     }
-}
-
-fn out_of_memory(wanted: u64, charged: u64, state: &str) -> Error {
-    let charged = show_size(charged);
-    error!(
-        ResourceExhausted,
-        "the coordinator's memory has run out, with no room for {wanted} more bytes: {state}. \
-         The store holds {charged} of that"
-    )
 }
 
 /// The limit that leaves no room for another thread. One that starts without room aborts the process.

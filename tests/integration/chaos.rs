@@ -4,14 +4,12 @@
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use coordination_service::{
-    Agent, Code, Coordinator, Error, Reduction, Result, TaskId, TaskState, WatchEvent,
-};
+use coordination_service::{Agent, Code, Error, Reduction, Result, TaskId, TaskState, WatchEvent};
 
 use crate::support::proxy::Proxy;
 use crate::support::*;
 
-fn under_chaos(count: usize, cut_one_in: u32, tls: bool) -> (Coordinator, Proxy, Vec<Agent>) {
+fn under_chaos(count: usize, cut_one_in: u32, tls: bool) -> (Served, Proxy, Vec<Agent>) {
     // The grace allows for a starved test machine; a lost resume would still outlast it.
     let coordinator = serve(tasks(count).token(TOKEN).tls(tls).reconnect_grace(ms(5000)));
     let proxy = Proxy::to(coordinator.address());

@@ -312,7 +312,7 @@ fn a_stop_after_a_failure_does_not_replace_the_root_cause() {
 
 #[test]
 fn a_silent_coordinator_ends_every_call_and_the_agent_lets_go() {
-    let coordinator = serve(tasks(1).heartbeat_timeout(ms(1000)));
+    let coordinator = serve_directly(tasks(1).heartbeat_timeout(ms(1000)));
     let proxy = Proxy::to(coordinator.address());
     let agent = Agent::builder(proxy.address, 0).connect().unwrap();
     let get = agent

@@ -26,7 +26,7 @@ fn json_lines(text: &str) -> Vec<Value> {
 
 #[test]
 fn the_root_cause_outlasts_a_restart_and_a_watch_misses_nothing() {
-    let coordinator = serve(tasks(2).token("secret").http("127.0.0.1:0"));
+    let coordinator = serve_directly(tasks(2).token("secret").http("127.0.0.1:0"));
     let watch = coordinator.store().watch_history().unwrap();
     let agents = join(2, |rank| {
         let builder = Agent::builder(coordinator.address(), rank);
@@ -302,7 +302,8 @@ fn a_follower_gets_the_last_entry_and_succeeds_unless_the_coordinator_was_killed
         follower.expect("formed");
         follower
     };
-    let (stopped, _agents) = cluster::<1>();
+    let stopped = serve_directly(tasks(1));
+    let _agent = Agent::builder(stopped.address(), 0).connect().unwrap();
     let follower = follow(stopped.address());
     for _ in 0..10 {
         let builder = Store::builder(stopped.address()).run_id("another");

@@ -3,12 +3,12 @@
 use std::io::Write;
 
 use coordination_service::Code::*;
-use coordination_service::{Agent, Coordinator, Limits, Store};
+use coordination_service::{Agent, Limits, Store};
 
 use crate::support::raw::{Raw, frame, text};
 use crate::support::*;
 
-fn limited(limits: Limits) -> (Coordinator, Agent, Store) {
+fn limited(limits: Limits) -> (Served, Agent, Store) {
     let (coordinator, [agent]) = cluster_with(|builder| builder.limits(limits));
     let store = agent.store();
     (coordinator, agent, store)
@@ -115,7 +115,8 @@ fn a_full_store_refuses_writes_and_stops_nothing_else() {
 
 #[test]
 fn a_claimed_length_reserves_nothing() {
-    let (coordinator, _agent, store) = limited(Limits::default().store_bytes(4 << 20));
+    let coordinator = serve_directly(tasks(1).limits(Limits::default().store_bytes(4 << 20)));
+    let store = coordinator.store();
     let _control = Raw::welcomed(coordinator.address(), 7, None, None);
     let mut call = Raw::welcomed(coordinator.address(), 7, None, Some(0));
     let whole = frame(
@@ -184,7 +185,7 @@ fn strangers_cannot_take_the_tasks_connections() {
         ResourceExhausted,
         &["need 16", "--max-connections"],
     );
-    let coordinator = serve(
+    let coordinator = serve_directly(
         tasks(2)
             .limits(Limits::default().connections(16))
             .handshake_timeout(LONG * 10)

@@ -4,12 +4,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use coordination_service::{Code, Coordinator, Limits, Store, interruptible};
+use coordination_service::{Code, Limits, Store, interruptible};
 
 use crate::support::proxy::Proxy;
 use crate::support::*;
 
-fn client(coordinator: &Coordinator) -> Store {
+fn client(coordinator: &Served) -> Store {
     Store::builder(coordinator.address()).connect().unwrap()
 }
 

@@ -9,6 +9,8 @@ mod attaching;
 #[cfg(all(feature = "cli", feature = "state-dir"))]
 mod bad_disks;
 mod barriers;
+#[cfg(feature = "cli")]
+mod behind_relays;
 mod bulk;
 #[cfg(all(feature = "cli", feature = "state-dir"))]
 mod cancels;

@@ -10,7 +10,7 @@ use crate::support::proxy::Proxy;
 use crate::support::raw::{Raw, hello, text};
 use crate::support::*;
 
-fn unconnected(coordinator: &Coordinator, rank: usize) -> Agent {
+fn unconnected(coordinator: &Served, rank: usize) -> Agent {
     Agent::builder(coordinator.address(), rank)
         .connect_timeout(LONG)
         .build()

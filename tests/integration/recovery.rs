@@ -4,14 +4,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Barrier, Mutex};
 
 use coordination_service::Code::*;
-use coordination_service::{Agent, Coordinator, Device, Reduction, TaskId, TaskState, testing};
+use coordination_service::{Agent, Device, Reduction, TaskId, TaskState, testing};
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 
 use crate::support::*;
 
-fn recoverable<const N: usize>() -> (Coordinator, [Agent; N]) {
+fn recoverable<const N: usize>() -> (Served, [Agent; N]) {
     cluster_with(|builder| builder.recoverable("worker"))
 }
 

@@ -5,15 +5,15 @@ use std::thread;
 
 use coordination_service::Code::*;
 use coordination_service::runtime::{Client, Service};
-use coordination_service::{Agent, Coordinator, Device, TaskState};
+use coordination_service::{Agent, Device, TaskState};
 
 use crate::support::*;
 
-fn recoverable<const N: usize>() -> (Coordinator, [Agent; N]) {
+fn recoverable<const N: usize>() -> (Served, [Agent; N]) {
     cluster_with(|builder| builder.recoverable("worker"))
 }
 
-fn replacement(coordinator: &Coordinator, rank: usize) -> Agent {
+fn replacement(coordinator: &Served, rank: usize) -> Agent {
     Agent::builder(coordinator.address(), rank)
         .connect()
         .unwrap()

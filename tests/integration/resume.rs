@@ -10,7 +10,7 @@ use crate::support::proxy::Proxy;
 use crate::support::raw::{Raw, hello, text};
 use crate::support::*;
 
-fn proxied(builder: CoordinatorBuilder, count: usize) -> (Coordinator, Proxy, Vec<Agent>) {
+fn proxied(builder: CoordinatorBuilder, count: usize) -> (Served, Proxy, Vec<Agent>) {
     let coordinator = serve(builder.tasks(count));
     let proxy = Proxy::to(coordinator.address());
     let agents = join(count, |rank| Agent::builder(proxy.address, rank));

@@ -26,7 +26,7 @@ fn serve_in(scratch: &Scratch, options: &str) -> (Running, SocketAddr) {
     server(&format!("{options} --state-dir {}", scratch.0.display()))
 }
 
-fn with_presets(scratch: &Scratch) -> Coordinator {
+fn with_presets(scratch: &Scratch) -> Served {
     let builder = Coordinator::builder().tasks(1).state_dir(&scratch.0);
     serve(builder.set("changed", "old").set("deleted", "old"))
 }

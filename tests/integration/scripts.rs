@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::support::process::*;
 use crate::support::*;
 
-fn store() -> Coordinator {
+fn store() -> Served {
     serve(Coordinator::builder().store_only(true))
 }
 

@@ -17,7 +17,7 @@ const DONE: u8 = 0x82;
 const JOINED: u8 = 0x87;
 
 struct RawTask {
-    coordinator: Coordinator,
+    coordinator: Served,
     control: Raw,
     call: Raw,
 }

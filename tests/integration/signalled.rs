@@ -168,7 +168,7 @@ fn a_connect_outlives_a_coordinator_that_is_killed() {
     connecting.join().unwrap().unwrap().shutdown().unwrap();
 }
 
-fn patient_coordinator() -> Coordinator {
+fn patient_coordinator() -> Served {
     let builder = tasks(1).heartbeat_timeout(LONG / 3);
     serve(builder.reconnect_grace(ms(100)))
 }

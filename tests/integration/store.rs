@@ -8,7 +8,7 @@ use crossbeam_channel::bounded;
 
 use crate::support::*;
 
-fn standalone() -> (Coordinator, Store) {
+fn standalone() -> (Served, Store) {
     let coordinator = serve(tasks(1));
     let store = Store::connect(coordinator.address()).unwrap();
     (coordinator, store)

@@ -267,11 +267,7 @@ impl HeartbeatLoop {
             self.untried = resolve(self.session.target(), deadline).unwrap_or_default();
             self.untried.retain(|peer| *peer != tried);
         }
-        let next = match self.untried.len() {
-            0 | 1 => self.untried.pop(),
-            _ => take_first_to_answer(&mut self.untried, deadline),
-        };
-        if let Some(peer) = next {
+        if let Some(peer) = take_first_to_answer(&mut self.untried, deadline, || false) {
             self.session.move_to(peer);
         }
     }

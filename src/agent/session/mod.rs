@@ -19,5 +19,5 @@ pub use call::{Call, Response, unexpected};
 pub use dial::{Backoff, Connection, DialError, Patience, Resolver, Target, dial};
 pub use manager::SessionManager;
 pub use notifier::{Callback, FailureNotifier};
-pub use search::resolve;
+pub use search::{resolve, take_first_to_answer};
 pub use state::Session;

@@ -196,9 +196,17 @@ pub fn resolve(target: &Target, deadline: Deadline) -> Result<Vec<SocketAddr>, S
     }
 }
 
-/// Calls all the addresses at once, since each host that is down would cost a whole timeout. Takes out the first
-/// that listens. If none does, it takes them all out, and returns one that at least refuses quickly.
-pub fn take_first_to_answer(peers: &mut Vec<SocketAddr>, deadline: Deadline) -> Option<SocketAddr> {
+/// Chooses the next address to dial. It calls all at once, since each host that is down would cost a whole timeout,
+/// and takes out the first that listens. If none does, it takes them all out, and returns one that at least refuses
+/// quickly. A lone address is taken without a call.
+pub fn take_first_to_answer(
+    peers: &mut Vec<SocketAddr>,
+    deadline: Deadline,
+    is_called_off: impl Fn() -> bool,
+) -> Option<SocketAddr> {
+    if peers.len() <= 1 {
+        return peers.pop();
+    }
     let mut refusing = None;
     let mut calls = Vec::new();
     for &peer in peers.iter() {
@@ -210,7 +218,7 @@ pub fn take_first_to_answer(peers: &mut Vec<SocketAddr>, deadline: Deadline) -> 
             Err(_) => refusing = Some(peer),
         }
     }
-    while !calls.is_empty() && !deadline.has_passed() {
+    while !calls.is_empty() && !deadline.has_passed() && !is_called_off() {
         let (peer, stream) = calls.remove(0);
         match stream.finish_connect(Deadline::after(CALL_TURN)) {
             Ok(()) => {
@@ -250,12 +258,19 @@ mod tests {
         let refusing = filler.local_addr().unwrap();
 
         let mut peers = vec![silent, refusing, listening];
-        let chosen = take_first_to_answer(&mut peers, Deadline::after(Duration::from_secs(30)));
+        let chosen =
+            take_first_to_answer(&mut peers, Deadline::after(Duration::from_secs(30)), || {
+                false
+            });
         assert_eq!(
             (chosen, &peers[..]),
             (Some(listening), &[silent, refusing][..])
         );
-        let chosen = take_first_to_answer(&mut peers, Deadline::after(Duration::from_millis(500)));
+        let chosen = take_first_to_answer(
+            &mut peers,
+            Deadline::after(Duration::from_millis(500)),
+            || false,
+        );
         assert_eq!((chosen, peers.len()), (Some(refusing), 0));
     }
 }

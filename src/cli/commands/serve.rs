@@ -116,10 +116,10 @@ impl Serve {
         }
 
         let outcome = coordinator.try_wait();
-        match &ended {
+        interruptible(is_stopped, || match &ended {
             Some(first_outcome) => coordinator.stop_with(first_outcome.clone()),
             None => coordinator.stop(),
-        }
+        });
         if let Some(file) = &mut history {
             file.close(&coordinator);
         }

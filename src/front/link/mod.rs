@@ -33,8 +33,7 @@ pub fn time_to_finish(params: &SessionParams) -> Duration {
 
 pub struct Link {
     pub id: LinkId,
-    /// The address of this host that the relay has dialled, unless that is loopback.
-    pub reached_at: Option<IpAddr>,
+    reached_at: Mutex<Option<IpAddr>>,
     main: Arc<Lane>,
     /// A relay may do without.
     bulk: OnceLock<Arc<Lane>>,
@@ -75,7 +74,7 @@ impl Link {
     pub fn new(id: LinkId, main: Arc<Lane>, host: String) -> Link {
         Link {
             id,
-            reached_at: main.stream().reached_at(),
+            reached_at: Mutex::new(main.stream().reached_at()),
             main,
             bulk: OnceLock::new(),
             host: Mutex::new(host),
@@ -88,6 +87,12 @@ impl Link {
 
     pub fn host(&self) -> String {
         self.host.lock().clone()
+    }
+
+    /// Where other hosts reach this one: the address that the relay has dialled, or if it has come by
+    /// loopback, that at which it was dialled itself.
+    pub fn reached_at(&self) -> Option<IpAddr> {
+        *self.reached_at.lock()
     }
 
     fn lanes(&self) -> impl Iterator<Item = &Arc<Lane>> {

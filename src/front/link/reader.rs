@@ -9,9 +9,9 @@ use crate::error::{Result, error};
 use crate::front::backend::Backend;
 use crate::front::connection::Connection;
 use crate::front::intake::receive;
-use crate::limits::{heartbeat_interval, link_timeout};
-use crate::protocol::link::{MESSAGE_BYTES, MOST_CLIENTS, Up};
-use crate::protocol::{FrameReader, SessionParams};
+use crate::limits::{FIELD_BYTES, heartbeat_interval, link_timeout};
+use crate::protocol::link::{MESSAGE_BYTES, MOST_CLIENTS, OwnRequest, Up};
+use crate::protocol::{FrameReader, SessionParams, decode};
 use crate::text::clip;
 
 const READ_AHEAD: usize = 4 << 10;
@@ -85,6 +85,13 @@ fn read_messages(
             Up::Name { host } => *link.host.lock() = clip(host, HOST_BYTES),
             Up::Heartbeats { senders, .. } if senders.len() > MOST_CLIENTS => {
                 return invalid("a message has too many heartbeats");
+            }
+            Up::Requests { callers, .. } if callers.is_empty() => {
+                // One that a later release has added is ignored.
+                let request = decode::<(u64, OwnRequest)>(&frames.fields(source, FIELD_BYTES)?);
+                if let Ok((_, OwnRequest::ReachedAt { ip })) = request {
+                    *link.reached_at.lock() = Some(ip);
+                }
             }
             Up::Requests { callers, refusal } => {
                 let mut received = receive(&backend.front().budget, params, frames, source)?;

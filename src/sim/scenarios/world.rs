@@ -156,6 +156,7 @@ impl World {
             ["stop"] => self.apply(None, Input::Stop),
             ["probe"] => self.apply(None, Input::ProbeMembers),
             ["may-stop?"] => self.say(self.state.tasks_know_the_end().to_string()),
+            ["awaits-relay?"] => self.say(self.state.end_awaits_a_relay(self.now).to_string()),
             ["status"] => self.status(),
             [name, ref action @ ..] => {
                 let name = name

@@ -448,6 +448,10 @@ impl Hosts {
         matches!(self.stage, Stage::Ended(_))
     }
 
+    pub fn clients(&self) -> impl Iterator<Item = ClientId> {
+        self.table.iter().map(|(client, _)| client)
+    }
+
     pub fn is_standalone(&self) -> bool {
         self.policy.is_standalone
     }

@@ -5,7 +5,7 @@ use super::tasks::TaskPhase;
 use super::{Context, Membership, Phase};
 use crate::error::error;
 use crate::state::answer::Answer;
-use crate::state::call::{Caller, Outcome, Step, Time, Wait};
+use crate::state::call::{Caller, ClientId, Outcome, Step, Time, Wait};
 
 impl Membership {
     /// The caller stays a member until all have shut down, so that it still hears of a failure.
@@ -105,6 +105,12 @@ impl Membership {
         }
         self.changes.push(Change::Finished);
         self.try_to_form(context);
+    }
+
+    /// The clients that are owed the generation's outcome, whether or not they are still members.
+    pub fn clients_to_tell(&self) -> impl Iterator<Item = ClientId> {
+        let living = (self.tasks.iter()).filter(|entry| !matches!(entry.phase, TaskPhase::Dead(_)));
+        living.filter_map(|entry| Some(entry.process.as_ref()?.client))
     }
 
     pub fn shutdown_began(&self) -> Option<Time> {

@@ -50,6 +50,8 @@ pub struct Session {
     is_cut: bool,
     /// Set if that connection has ended with the relay that it came through.
     lost_relay: Option<Arc<LostRelay>>,
+    /// When it last came back from such a loss.
+    back_from_relay: Option<Time>,
     /// It is no longer expected, and is only remembered.
     has_expired: bool,
     /// The attempt number of its newest control connection.
@@ -241,7 +243,9 @@ impl Sessions {
             session.control_attempt = hello.attempt;
             session.closed = None;
             session.is_cut = false;
-            session.lost_relay = None;
+            if session.lost_relay.take().is_some() {
+                session.back_from_relay = Some(now);
+            }
         }
         let has_woken = std::mem::take(&mut session.has_expired);
         let id = session.id;

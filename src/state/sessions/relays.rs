@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{LostRelay, Sessions};
 use crate::cluster::task::TaskList;
+use crate::limits::linger;
 use crate::protocol::link::Control;
 use crate::state::call::{ClientId, Time};
 use crate::text::{Printable, clip, show_duration};
@@ -58,6 +59,17 @@ impl Sessions {
         }
         let tasks = self.config.layout.names(relay.ranks.iter().copied());
         Some((&relay.host, tasks))
+    }
+
+    /// Whether a client's relay is away and may yet return, or is only just back, so that its calls have
+    /// yet to resume.
+    pub fn is_delayed_by_relay(&self, now: Time, client: ClientId) -> bool {
+        let Some(session) = self.get(client).filter(|it| !it.has_expired) else {
+            return false;
+        };
+        let moment = linger(self.config.reconnect_grace);
+        let is_just_back = (session.back_from_relay).is_some_and(|back| now < back + moment);
+        session.lost_relay.is_some() || is_just_back
     }
 
     /// Words for a host that has been silent, which follow "it".

@@ -8,6 +8,7 @@ pub mod job;
 pub mod process;
 pub mod proxy;
 pub mod raw;
+mod served;
 
 use std::fmt::Debug;
 use std::io::{Read, Write};
@@ -18,8 +19,9 @@ use std::time::{Duration, Instant};
 use coordination_service::{
     Agent, AgentBuilder, Code, Coordinator, CoordinatorBuilder, Error, Result, viewer_key,
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
+
+pub use self::served::*;
 
 /// For whatever should succeed.
 pub const LONG: Duration = Duration::from_secs(60);
@@ -33,19 +35,6 @@ pub fn ms(millis: u64) -> Duration {
 
 pub fn tasks(count: usize) -> CoordinatorBuilder {
     Coordinator::builder().tasks(count)
-}
-
-pub fn serve(builder: CoordinatorBuilder) -> Coordinator {
-    // Tests share one process, and so one descriptor limit.
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: limit.maximum,
-            ..limit
-        },
-    );
-    builder.bind("127.0.0.1:0").unwrap()
 }
 
 /// Runs `body` for each rank on a thread of its own.
@@ -71,13 +60,13 @@ pub fn join(count: usize, builder: impl Fn(usize) -> AgentBuilder + Sync) -> Vec
 /// A coordinator with the tasks `0..N` connected.
 pub fn cluster_with<const N: usize>(
     configure: impl FnOnce(CoordinatorBuilder) -> CoordinatorBuilder,
-) -> (Coordinator, [Agent; N]) {
+) -> (Served, [Agent; N]) {
     let coordinator = serve(configure(tasks(N)));
     let agents = join(N, |rank| Agent::builder(coordinator.address(), rank));
     (coordinator, agents.try_into().unwrap())
 }
 
-pub fn cluster<const N: usize>() -> (Coordinator, [Agent; N]) {
+pub fn cluster<const N: usize>() -> (Served, [Agent; N]) {
     cluster_with(|builder| builder)
 }
 
