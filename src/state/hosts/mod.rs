@@ -36,8 +36,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::fences::Fences;
 pub use self::checkpoint::Checkpoint;
+use self::fences::Fences;
 use self::jobs::Jobs;
 use self::pause::Pauses;
 use self::placement::Slots;

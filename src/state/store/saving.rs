@@ -92,7 +92,11 @@ impl Store {
         records.each(Kind::ReservedItem, |ticket, fields, bytes| {
             let (queue, (generation, owner)): (Arc<str>, _) = fields;
             let value = records.blob(bytes, queue.len() + ENTRY_OVERHEAD)?;
-            let item = Entry { value, generation, owner };
+            let item = Entry {
+                value,
+                generation,
+                owner,
+            };
             self.queues.reserved.insert(ticket, queue, item);
             Ok(())
         })?;
