@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::process::Variables;
 use crate::hosts::{Placement, TaskOrder};
-use crate::sys::descriptors::has_listener;
+use crate::sys::sockets::has_listener;
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const NOT_WATCHED: &str = "a frozen task would go unnoticed. The tasks' Python needs the package \

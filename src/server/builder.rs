@@ -8,6 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::Coordinator;
+use super::predecessor::Place;
 use super::shared::Shared;
 use super::state_dir::{self, StateDir};
 use crate::cluster::layout::Layout;
@@ -44,6 +45,8 @@ pub struct CoordinatorBuilder {
     state_dir: Option<PathBuf>,
     standby: bool,
     fsync: bool,
+    /// Where the command will write the address.
+    pub(crate) address_file: Option<PathBuf>,
     pub(crate) access: Access,
     pub(crate) timeouts: Timeouts,
     pub(crate) devices_timeout: Option<Duration>,
@@ -66,6 +69,7 @@ impl Default for CoordinatorBuilder {
             state_dir: None,
             standby: false,
             fsync: true,
+            address_file: None,
             access: Access::default(),
             timeouts: Timeouts::default(),
             devices_timeout: None,
@@ -109,7 +113,7 @@ impl CoordinatorBuilder {
     /// Says whether clients may have found another coordinator where they find this one. If so, no lock is
     /// granted for one heartbeat timeout, in which that one's leases run out, unless a state directory has its locks.
     ///
-    /// By default only a coordinator that is bound to port 0 has no predecessor.
+    /// By default that is assumed for a fixed port, unless it is on loopback and shows no sign of one.
     pub fn may_have_predecessor(mut self, may_have_predecessor: bool) -> Self {
         self.may_have_predecessor = Some(may_have_predecessor);
         self
@@ -249,20 +253,29 @@ impl CoordinatorBuilder {
     }
 
     /// Starts to serve at `host:port`. Port 0 picks a free one, and `[::]` takes both IPv4 and IPv6.
-    pub fn bind(mut self, address: impl ToString) -> Result<Coordinator> {
+    pub fn bind(self, address: impl ToString) -> Result<Coordinator> {
         let address = Address::parse(&address.to_string())?;
-        self.may_have_predecessor.get_or_insert(address.port != 0);
+        let place = Place::look_at(&address, self.address_file.as_deref());
         let is_saved = self.state_dir.is_some();
-        self.start(|network| bind(&address, network, is_saved))
+        self.start(place, |network| bind(&address, network, is_saved))
     }
 
     /// Starts to serve on a socket that is already bound.
     pub fn listen(self, listener: TcpListener) -> Result<Coordinator> {
-        self.start(|network| listen::adopt(listener, network))
+        let address = Address::parse(&listener.local_addr()?.to_string())?;
+        let place = Place::look_at(&address, None);
+        self.start(place, |network| listen::adopt(listener, network))
     }
 
-    fn start(self, open: impl FnOnce(&Result<()>) -> Result<TcpListener>) -> Result<Coordinator> {
+    fn start(
+        self,
+        place: Place,
+        open: impl FnOnce(&Result<()>) -> Result<TcpListener>,
+    ) -> Result<Coordinator> {
         let mut config = self.config()?;
+        config.may_have_predecessor = self
+            .may_have_predecessor
+            .unwrap_or(place.may_have_predecessor);
         let handshake_timeout = checked(
             "handshake",
             self.timeouts.handshake,
@@ -323,7 +336,10 @@ impl CoordinatorBuilder {
             state.budget().set_guard(Box::new(guard));
         }
         let shared = Shared::new(state, config, gate, capacity, handshake_timeout);
-        Coordinator::start(shared, listener, http, committer)
+        place.take();
+        let mut coordinator = Coordinator::start(shared, listener, http, committer)?;
+        coordinator.place = place;
+        Ok(coordinator)
     }
 
     /// Zero without a state directory.
@@ -413,7 +429,7 @@ impl CoordinatorBuilder {
             limits,
             devices_timeout: self.devices_timeout,
             single_generation: self.single_generation,
-            may_have_predecessor: self.may_have_predecessor.unwrap_or(true),
+            may_have_predecessor: false,
             protection: Protection::default(),
             presets: self.fingerprint_of_presets(),
         })

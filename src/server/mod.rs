@@ -8,6 +8,7 @@ mod direct;
 mod effects;
 mod fairness;
 mod http;
+mod predecessor;
 mod relayed;
 mod shared;
 mod staleness;
@@ -62,6 +63,7 @@ pub struct Coordinator {
     shared: Arc<Shared>,
     address: SocketAddr,
     http_address: Option<SocketAddr>,
+    place: predecessor::Place,
     threads: Mutex<Threads>,
 }
 
@@ -97,6 +99,7 @@ impl Coordinator {
         // If a later step fails, dropping this stops the threads that have started.
         let coordinator = Coordinator {
             owner: Owner::this_process(),
+            place: predecessor::Place::default(),
             shared: shared.clone(),
             address: listener.local_addr()?,
             http_address,
@@ -401,6 +404,9 @@ impl Coordinator {
             });
         }
         let _ = staleness.join();
+        if !self.shared.core.lock().state.may_any_lock_be_trusted() {
+            self.place.leave();
+        }
         crate::logging::flush();
     }
 

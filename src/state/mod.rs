@@ -459,6 +459,11 @@ impl State {
         self.rounds.topology()
     }
 
+    /// Whether some client may trust a lock, of this coordinator or of its predecessor.
+    pub fn may_any_lock_be_trusted(&self) -> bool {
+        self.locks.are_held_back() || !self.locks.is_empty()
+    }
+
     /// Whether no task still needs this coordinator to learn how the generation ended.
     pub fn tasks_know_the_end(&self) -> bool {
         let has_hosts_to_tell = |hosts: &Hosts| hosts.has_ended() && !hosts.is_empty();

@@ -12,6 +12,7 @@ pub mod private;
 pub mod processes;
 #[cfg(feature = "cli")]
 pub mod signals;
+pub mod sockets;
 pub mod threads;
 
 /// This host's name, from the kernel. It involves no look-up.

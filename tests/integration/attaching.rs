@@ -33,6 +33,7 @@ fn list_of_runs(scratch: &Scratch) -> PathBuf {
 
 fn entries(scratch: &Scratch) -> Vec<PathBuf> {
     let files = fs::read_dir(list_of_runs(scratch)).unwrap();
+    let files = files.filter(|file| file.as_ref().unwrap().path().is_file());
     files.map(|file| file.unwrap().path()).collect()
 }
 

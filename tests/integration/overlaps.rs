@@ -59,17 +59,32 @@ fn a_successor_grants_no_lock_that_its_predecessors_client_still_trusts() {
 }
 
 #[test]
-fn a_lock_that_is_held_back_says_why() {
+fn only_a_successor_holds_its_locks_back_and_says_why() {
     let scratch = Scratch::new();
-    let file = scratch.path("address");
-    let (_server, address) = server(&format!(
-        "--store-only --heartbeat-timeout 1h --address-file {file}"
-    ));
-    let lock = coordinator(&format!("lock l --timeout 0 --address {address} -- true"));
+    let options = format!(
+        "--store-only --heartbeat-timeout 1h --address-file {}",
+        scratch.path("address")
+    );
+    let lock = |address| coordinator(&format!("lock l --timeout 0 --address {address} -- true"));
+    let (first, address) = server(&options);
+    output(lock(address), 0);
+    drop(first);
+    let (_second, address) = server(&options);
     has(
-        &output(lock, 124),
+        &output(lock(address), 124),
         &["a new coordinator grants none for 1h"],
     );
+}
+
+#[test]
+fn a_host_waits_for_its_name_for_as_long_as_its_predecessor_may_last() {
+    let mut job = Job::of(IDLE);
+    let _a = job.hold("--nodes 2 -n 1 --max-restarts 1 --heartbeat-timeout 16s");
+    let mut frozen = job.join("b", "-n 1");
+    frozen.expect("is 1/2");
+    frozen.signal(Signal::STOP);
+    let mut successor = job.join("b", "-n 1");
+    successor.expect("is 1/2 after 1");
 }
 
 #[test]

@@ -247,9 +247,7 @@ impl Settings {
         for (key, value) in &self.set {
             builder = builder.set(key, value);
         }
-        if self.address_file.is_some() {
-            builder = builder.may_have_predecessor(true);
-        }
+        builder.address_file = self.address_file.clone();
         if let Some(address) = &self.http {
             builder = builder.http(address);
         }

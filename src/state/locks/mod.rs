@@ -388,7 +388,6 @@ impl Locks {
         self.waiting.len()
     }
 
-    #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         self.locks.is_empty()
     }

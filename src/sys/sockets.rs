@@ -1,0 +1,36 @@
+//! The TCP sockets of this network namespace.
+
+use std::fs;
+
+/// How `/proc/net/tcp` writes states.
+const CONNECTING: &str = "02";
+const LISTENING: &str = "0A";
+
+/// `is_meant` gets each socket's columns.
+fn any(is_meant: impl Fn(&[&str]) -> bool) -> bool {
+    let has_one = |table: String| {
+        table
+            .lines()
+            .any(|line| is_meant(&Vec::from_iter(line.split_whitespace())))
+    };
+    ["/proc/net/tcp6", "/proc/net/tcp"]
+        .iter()
+        .any(|path| fs::read_to_string(path).is_ok_and(has_one))
+}
+
+/// Whether any process listens on a port. Binding it to find out could take it from one that is about to.
+#[cfg(feature = "cli")]
+pub fn has_listener(port: u16) -> bool {
+    let suffix = format!(":{port:04X}");
+    any(|socket| matches!(socket, [_, local, _, LISTENING, ..] if local.ends_with(&suffix)))
+}
+
+/// Whether a connection to a port is open, or has ended within about a minute.
+pub fn has_had_clients(port: u16) -> bool {
+    let suffix = format!(":{port:04X}");
+    any(|socket| match socket {
+        [_, _, _, CONNECTING | LISTENING, ..] => false,
+        [_, local, remote, ..] => local.ends_with(&suffix) || remote.ends_with(&suffix),
+        _ => false,
+    })
+}
