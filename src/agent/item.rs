@@ -4,9 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::session::{Call, Session, SessionManager};
-use crate::error::Result;
-use crate::protocol::Request;
+use super::session::{Call, Session, SessionManager, unexpected};
+use crate::error::{Code, Result};
+use crate::protocol::{QueueOutlook, Reply, Request};
+
+/// How often a worker looks whether the others have finished their items.
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// An item that nobody else gets meanwhile; see [`Store::reserve`](crate::Store::reserve).
 ///
@@ -22,12 +25,40 @@ pub struct ItemGuard {
 }
 
 impl ItemGuard {
-    /// Without a timeout, an empty queue is `NotFound`.
     pub(super) fn reserve(
         sessions: &Arc<SessionManager>,
-        queue: String,
-        timeout: Option<Duration>,
+        queue: &str,
+        timeout: Duration,
     ) -> Result<ItemGuard> {
+        ItemGuard::ask(sessions, queue, Some(timeout))?.or(Err(unexpected()))
+    }
+
+    /// Returns `None` for an empty queue, but waits while its outlook is at least `awaited`.
+    pub(super) fn try_reserve(
+        sessions: &Arc<SessionManager>,
+        queue: &str,
+        awaited: QueueOutlook,
+    ) -> Result<Option<ItemGuard>> {
+        loop {
+            match ItemGuard::ask(sessions, queue, None)? {
+                Ok(guard) => return Ok(Some(guard)),
+                Err(outlook) if outlook < awaited as i64 => return Ok(None),
+                Err(_) => {}
+            }
+            match ItemGuard::reserve(sessions, queue, LOOK_INTERVAL) {
+                Err(error)
+                    if error.code() == Code::DeadlineExceeded && error.root_cause().is_none() => {}
+                outcome => return outcome.map(Some),
+            }
+        }
+    }
+
+    /// Without a timeout, an empty queue gives its outlook.
+    fn ask(
+        sessions: &Arc<SessionManager>,
+        queue: &str,
+        timeout: Option<Duration>,
+    ) -> Result<Result<ItemGuard, i64>> {
         let mut call = Call::begin(sessions, timeout.unwrap_or(sessions.request_timeout))?;
         let session = call.session().clone();
         // It comes first, so that its drop also gives back an item that this call never hears of.
@@ -38,16 +69,20 @@ impl ItemGuard {
             item: Vec::new(),
         };
         let request = Request::Reserve {
-            queue,
+            queue: queue.to_owned(),
             ticket: guard.ticket,
             timeout: timeout.map(|timeout| call.rest_of(timeout)),
         };
         let response = match timeout {
-            Some(_) => call.wait(request, &[]),
-            None => call.ask(request, &[]),
+            Some(_) => call.wait(request, &[])?,
+            None => call.ask(request, &[])?,
         };
-        guard.item = response?.payload;
-        Ok(guard)
+        if let Reply::Number(outlook) = response.reply {
+            guard.session.forget_ticket(guard.ticket);
+            return Ok(Err(outlook));
+        }
+        guard.item = response.payload;
+        Ok(Ok(guard))
     }
 
     /// The item's bytes.

@@ -12,7 +12,7 @@ use super::session::{Call, Response, unexpected};
 use super::watch::{Watch, WatchEvent, changes};
 use crate::error::{Code, Result};
 use crate::protocol::key::{normalise, normalise_key};
-use crate::protocol::{Reply, Request, WriteMode, split_payload};
+use crate::protocol::{QueueOutlook, Reply, Request, WriteMode, split_payload};
 use crate::sys::host_name;
 
 /// The coordinator's keys and queues. Every call is linearizable, and is applied once across cut connections.
@@ -330,12 +330,20 @@ impl Store {
     ///
     /// So a worker that fails or dies loses no item, and an item may be worked on twice.
     pub fn reserve(&self, queue: impl AsRef<str>, timeout: Duration) -> Result<ItemGuard> {
-        ItemGuard::reserve(&self.sessions, self.key(queue)?, Some(timeout))
+        ItemGuard::reserve(&self.sessions, &self.key(queue)?, timeout)
     }
 
-    /// As [`reserve`](Self::reserve), but returns `None` at once if the queue is empty.
+    /// As [`reserve`](Self::reserve), but returns `None` if the queue is empty.
+    ///
+    /// It waits only while a worker that has lost its connection holds an item, which is then about to come back.
     pub fn try_reserve(&self, queue: impl AsRef<str>) -> Result<Option<ItemGuard>> {
-        if_present(ItemGuard::reserve(&self.sessions, self.key(queue)?, None))
+        ItemGuard::try_reserve(&self.sessions, &self.key(queue)?, QueueOutlook::ComingBack)
+    }
+
+    /// The same, but `None` also waits until the other workers have finished their items.
+    #[cfg(feature = "cli")]
+    pub(crate) fn reserve_until_done(&self, queue: &str) -> Result<Option<ItemGuard>> {
+        ItemGuard::try_reserve(&self.sessions, &self.key(queue)?, QueueOutlook::InProgress)
     }
 
     /// How many items a queue holds, without those that are reserved.

@@ -29,7 +29,9 @@ pub use handshake::{
     Handshake, Hello, Role, SENTINEL_ATTEMPT, SessionParams, VERSION, check_versions,
 };
 pub use reply::{Change, Joined, LateJoin, LiveSet, LockHolder, Reply, split_payload};
-pub use request::{ClosingStage, Element, Operation, Reduction, Request, Scope, WriteMode};
+pub use request::{
+    ClosingStage, Element, Operation, QueueOutlook, Reduction, Request, Scope, WriteMode,
+};
 
 #[cfg(test)]
 mod tests;

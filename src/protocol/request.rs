@@ -329,6 +329,16 @@ impl Request {
     }
 }
 
+/// What may yet come into an empty queue, of the items that other clients have reserved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum QueueOutlook {
+    /// They have none.
+    Done = 0,
+    InProgress = 1,
+    /// One of them has lost its connection, and has probably died.
+    ComingBack = 2,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WriteMode {
     Set,

@@ -255,15 +255,17 @@ impl CoordinatorBuilder {
     /// Starts to serve at `host:port`. Port 0 picks a free one, and `[::]` takes both IPv4 and IPv6.
     pub fn bind(self, address: impl ToString) -> Result<Coordinator> {
         let address = Address::parse(&address.to_string())?;
-        let place = Place::look_at(&address, self.address_file.as_deref());
+        let is_run = self.hosts.as_ref().is_some_and(|it| it.is_standalone);
+        let place = Place::look_at(&address, self.address_file.as_deref(), is_run);
         let is_saved = self.state_dir.is_some();
         self.start(place, |network| bind(&address, network, is_saved))
     }
 
-    /// Starts to serve on a socket that is already bound.
+    /// Starts to serve on a socket that is already bound. Its port counts as fixed; see
+    /// [`may_have_predecessor`](Self::may_have_predecessor).
     pub fn listen(self, listener: TcpListener) -> Result<Coordinator> {
         let address = Address::parse(&listener.local_addr()?.to_string())?;
-        let place = Place::look_at(&address, None);
+        let place = Place::look_at(&address, None, false);
         self.start(place, |network| listen::adopt(listener, network))
     }
 

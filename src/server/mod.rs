@@ -8,7 +8,7 @@ mod direct;
 mod effects;
 mod fairness;
 mod http;
-mod predecessor;
+pub(crate) mod predecessor;
 mod relayed;
 mod shared;
 mod staleness;
@@ -404,9 +404,8 @@ impl Coordinator {
             });
         }
         let _ = staleness.join();
-        if !self.shared.core.lock().state.may_any_lock_be_trusted() {
-            self.place.leave();
-        }
+        let trust_left = self.shared.core.lock().state.trust_left();
+        self.place.leave(trust_left);
         crate::logging::flush();
     }
 

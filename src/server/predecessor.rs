@@ -1,60 +1,105 @@
 //! Whether a coordinator's clients may hold locks from another that they found in the same place.
 //!
-//! Beyond loopback, that one may have been on any host. On this host it has left two signs, either of which can be
-//! missing: a file that only a clean stop removes, and what the kernel remembers of its connections.
+//! Beyond loopback, that one may have been on any host. On this host it has left a mark: an empty file while it ran,
+//! and after a stop the date until which its locks may be trusted. Without one, as under another `TMPDIR`, the
+//! kernel still remembers its connections.
 
 use std::fs;
 use std::path::{self, Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use crate::protocol::fingerprint;
 use crate::sys::{private, sockets};
 use crate::transport::address::Address;
 
-/// Where clients look for a coordinator: at a fixed port, in an address file, or both.
+/// That of the runs which commands find with no address. Several may run at once, so it holds only dates.
+const RUNS: &str = "runs";
+
+/// Where clients look for a coordinator: at a fixed port, in an address file, or among the user's runs.
 #[derive(Default)]
 pub struct Place {
     pub may_have_predecessor: bool,
-    marks: Vec<PathBuf>,
+    marks: Vec<String>,
+    is_run: bool,
 }
 
 impl Place {
     /// Call it before listening, since a new coordinator's own clients would count.
-    pub fn look_at(address: &Address, address_file: Option<&Path>) -> Place {
-        let mut place = Place::default();
+    pub fn look_at(address: &Address, address_file: Option<&Path>, is_run: bool) -> Place {
+        let mut place = Place {
+            may_have_predecessor: is_run && may_be_trusted(RUNS) == Some(true),
+            marks: Vec::new(),
+            is_run,
+        };
         if address.port != 0 {
-            place.may_have_predecessor =
-                !address.is_loopback() || sockets::has_had_clients(address.port);
-            place.add_mark(format!("port-{}", address.port));
+            let mark = format!("port-{}", address.port);
+            place.may_have_predecessor |= !address.is_loopback()
+                || may_be_trusted(&mark).unwrap_or_else(|| sockets::has_had_clients(address.port));
+            place.marks.push(mark);
         }
         if let Some(file) = address_file.and_then(|file| path::absolute(file).ok()) {
-            place.may_have_predecessor |= file.exists();
-            place.add_mark(format!(
+            let mark = format!(
                 "file-{:x}",
                 fingerprint([file.as_os_str().as_encoded_bytes()])
-            ));
+            );
+            place.may_have_predecessor |= file.exists() || may_be_trusted(&mark) == Some(true);
+            place.marks.push(mark);
         }
         place
     }
 
-    fn add_mark(&mut self, name: String) {
-        let mark = private::directory().join("served").join(name);
-        self.may_have_predecessor |= mark.exists();
-        self.marks.push(mark);
-    }
-
-    /// Leaves a sign for a successor. A host with nowhere to write has only the kernel's.
     pub fn take(&self) {
-        for mark in &self.marks {
-            let directory =
-                private::make_directory().and_then(|it| fs::create_dir_all(it.join("served")));
-            let _ = directory.and_then(|()| fs::write(mark, ""));
-        }
+        self.marks.iter().for_each(|mark| write(mark, ""));
     }
 
-    /// Call it at a stop after which nobody trusts a lock.
-    pub fn leave(&self) {
+    pub fn leave(&self, trust_left: Duration) {
         for mark in &self.marks {
-            let _ = fs::remove_file(mark);
+            // There is no end to the names of files, so theirs must not pile up.
+            if trust_left.is_zero() && mark.starts_with("file-") {
+                let _ = fs::remove_file(path_of(mark));
+            } else {
+                write_date(mark, trust_left);
+            }
+        }
+        if self.is_run && !trust_left.is_zero() {
+            mark_end_of_run(trust_left);
         }
     }
+}
+
+/// Says that a run's coordinator has gone, whose locks may be trusted for so much longer.
+pub fn mark_end_of_run(trust_left: Duration) {
+    write_date(RUNS, trust_left);
+}
+
+fn path_of(mark: &str) -> PathBuf {
+    private::directory().join("served").join(mark)
+}
+
+fn date() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// Whether the locks of the coordinator that left this mark may be, or `None` if there is no mark.
+fn may_be_trusted(mark: &str) -> Option<bool> {
+    private::check_directory(&private::directory()).ok()?;
+    let text = fs::read_to_string(path_of(mark)).ok()?;
+    Some(
+        !text
+            .parse()
+            .is_ok_and(|end: u128| end <= date().as_millis()),
+    )
+}
+
+fn write_date(mark: &str, from_now: Duration) {
+    write(
+        mark,
+        &date().saturating_add(from_now).as_millis().to_string(),
+    );
+}
+
+/// A host with nowhere to write has only the kernel's signs.
+fn write(mark: &str, text: &str) {
+    let directory = private::make_directory().and_then(|it| fs::create_dir_all(it.join("served")));
+    let _ = directory.and_then(|()| fs::write(path_of(mark), text));
 }

@@ -114,6 +114,14 @@ impl Config {
         }
     }
 
+    /// For how long a predecessor's leases may last. Endless ones cannot be waited out.
+    pub fn predecessors_lease(&self) -> Duration {
+        match self.heartbeat_timeout {
+            Duration::MAX => crate::limits::HEARTBEAT_TIMEOUT,
+            timeout => timeout,
+        }
+    }
+
     /// The longest time between two ticks. A pause of the coordinator is seen only when a tick is
     /// late, so ticks must be close together beside the timeouts that decide a death.
     pub fn tick_interval(&self) -> Duration {

@@ -459,9 +459,14 @@ impl State {
         self.rounds.topology()
     }
 
-    /// Whether some client may trust a lock, of this coordinator or of its predecessor.
-    pub fn may_any_lock_be_trusted(&self) -> bool {
-        self.locks.are_held_back() || !self.locks.is_empty()
+    /// For how much longer a client could trust a lock, of this coordinator or of its predecessor, if this stopped now.
+    pub fn trust_left(&self) -> Duration {
+        let lease = self.config.predecessors_lease();
+        match self.locks.are_held_back() {
+            true => lease.saturating_sub(self.now),
+            false if self.locks.is_empty() => Duration::ZERO,
+            false => lease,
+        }
     }
 
     /// Whether no task still needs this coordinator to learn how the generation ended.

@@ -25,6 +25,18 @@ pub fn has_listener(port: u16) -> bool {
     any(|socket| matches!(socket, [_, local, _, LISTENING, ..] if local.ends_with(&suffix)))
 }
 
+/// The same for a process of this user.
+#[cfg(feature = "cli")]
+pub fn has_own_listener(port: u16) -> bool {
+    let (suffix, user) = (
+        format!(":{port:04X}"),
+        rustix::process::geteuid().as_raw().to_string(),
+    );
+    any(
+        |socket| matches!(socket, [_, local, _, LISTENING, _, _, _, owner, ..] if local.ends_with(&suffix) && *owner == user),
+    )
+}
+
 /// Whether a connection to a port is open, or has ended within about a minute.
 pub fn has_had_clients(port: u16) -> bool {
     let suffix = format!(":{port:04X}");

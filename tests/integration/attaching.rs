@@ -48,6 +48,17 @@ fn with_no_address_a_command_finds_the_only_run_or_else_the_default() {
     assert_eq!(get(0), "default\n");
     let (_first, first) = start_run(&scratch, "--set k=first");
     assert_eq!(get(0), "first\n");
+    for shared in [
+        "lock l -- true",
+        "push q item",
+        "pop q",
+        "barrier b --count 1",
+    ] {
+        has(
+            &output(within(&scratch, shared), 2),
+            &["and a coordinator at port 7470"],
+        );
+    }
 
     let earlier = entries(&scratch);
     let (run, second) = start_run(&scratch, "--set k=second");

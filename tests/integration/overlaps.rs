@@ -158,3 +158,73 @@ fn a_reserved_item_outlives_its_coordinator() {
     assert_eq!(store.pop("q", LONG).unwrap(), b"dropped");
     assert_eq!(store.queue_len("q").unwrap(), 0);
 }
+
+#[test]
+fn a_worker_is_told_that_the_queue_is_done_only_when_no_item_can_come_back() {
+    let (_server, address) = server("--store-only");
+    let store = Store::connect(address).unwrap();
+    let pop = |script: &str| {
+        let mut pop = coordinator(&format!("pop q --address {address} -- sh -c"));
+        pop.arg(script);
+        Running::start(pop)
+    };
+    store.push("q", "shard\n").unwrap();
+    let mut first = pop("echo began; exec sleep 60");
+    first.expect("began");
+    assert!(store.try_reserve("q").unwrap().is_none());
+    let mut second = pop("cat; exec sleep 60");
+    second.expect("waiting for the other workers");
+    drop(first);
+    second.expect("shard");
+    drop(second);
+    // A round trip after the death, the coordinator has yet to give the worker up.
+    eventually("the item has come back", || {
+        store.try_reserve("q").unwrap().is_some()
+    });
+    pop(&format!(
+        "{BINARY} pop q --address {address} -- true; [ $? = 3 ]"
+    ))
+    .finish(0);
+    pop("true").finish(3);
+}
+
+#[test]
+#[cfg(feature = "state-dir")]
+fn a_signal_ends_a_pop_that_cannot_finish_its_item() {
+    let scratch = Scratch::new();
+    let (hub, address) = server(&format!(
+        "--store-only --state-dir {}",
+        scratch.path("state")
+    ));
+    Store::connect(address).unwrap().push("q", "").unwrap();
+    let mut pop = coordinator(&format!("pop q --address {address} -- sh -c"));
+    pop.arg(format!("kill -KILL {}; echo pid $PPID", hub.child.id()));
+    let mut pop = Running::start(pop);
+    let guard = number_after(&pop.expect("pid"), "pid");
+    eventually("the command has been reaped", || {
+        !std::fs::exists(format!("/proc/{guard}")).unwrap()
+    });
+    pop.signal(Signal::TERM);
+    has(&pop.finish(1), &["another worker may get it too"]);
+}
+
+#[test]
+fn a_killed_runs_successor_holds_its_locks_back() {
+    let scratch = Scratch::new();
+    let run = |script: &str| {
+        let mut run = coordinator("run -n 1 -- sh -c");
+        run.arg(script).env("TMPDIR", &scratch.0);
+        Running::start(run)
+    };
+    let lock = format!("{BINARY} lock l --timeout 0 -- echo granted");
+    run(&lock).finish(0);
+    let mut killed = run(&format!("{lock}; sleep 60"));
+    killed.expect("granted");
+    drop(killed);
+    let mut entries = std::fs::read_dir(&scratch.0).unwrap().flatten();
+    let directory = entries.find(|it| it.path().is_dir()).unwrap().path();
+    eventually("its helper has left a mark", || {
+        directory.join("served/runs").exists()
+    });
+    has(&run(&lock).finish(1), &["grants none"]);
+}

@@ -626,7 +626,7 @@ struct coord_error *coord_store_reserve(const struct coord_store *store,
                                         double timeout,
                                         struct coord_item **item);
 
-// The same without a wait. It sets `item` to NULL if the queue is empty.
+// The same, but it sets `item` to NULL if the queue is empty. It waits only for an item whose worker has just died.
 COORD_MUST_USE
 struct coord_error *coord_store_try_reserve(const struct coord_store *store,
                                             const char *queue,

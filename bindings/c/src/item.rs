@@ -42,7 +42,7 @@ pub unsafe extern "C" fn coord_store_reserve(
     })
 }
 
-/// The same without a wait. It sets `item` to NULL if the queue is empty.
+/// The same, but it sets `item` to NULL if the queue is empty. It waits only for an item whose worker has just died.
 #[must_use]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn coord_store_try_reserve(

@@ -255,7 +255,7 @@ impl Store {
         Ok(ItemGuard::new(py, guard))
     }
 
-    /// As `reserve`, but returns `None` at once if the queue is empty.
+    /// As `reserve`, but returns `None` if the queue is empty. It waits only for an item whose worker has just died.
     fn try_reserve(&self, py: Python<'_>, queue: &str) -> PyResult<Option<ItemGuard>> {
         let guard = blocking(py, || self.0.try_reserve(queue))?;
         Ok(guard.map(|guard| ItemGuard::new(py, guard)))

@@ -28,7 +28,7 @@ pub struct Barrier {
 
 impl Barrier {
     pub fn run(self) -> Outcome {
-        let store = self.client.connect()?;
+        let store = self.client.connect_to_share()?;
         let what = format!("for {} at the barrier {:?}", self.count, self.name);
         Ok(with_progress(&what, self.timeout, || match &self.who {
             Some(who) => store.barrier_as(&self.name, self.count, who, self.timeout),

@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
 use clap::Args;
 
@@ -16,6 +16,9 @@ use crate::cli::values::{Record, given_or_stdin};
 use crate::cli::waiting::with_progress;
 use crate::output::console;
 use crate::{Code, ItemGuard};
+
+/// It is set for the command of a `pop`.
+const INSIDE_POP: &str = "COORDINATOR_POP";
 
 #[derive(Args)]
 pub struct Push {
@@ -30,7 +33,7 @@ pub struct Push {
 
 impl Push {
     pub fn run(self) -> Outcome {
-        let store = self.client.connect()?;
+        let store = self.client.connect_to_share()?;
         Ok(store.push(&self.queue, given_or_stdin(self.item, &store)?)?)
     }
 }
@@ -38,7 +41,7 @@ impl Push {
 #[derive(Args)]
 #[command(after_help = "\
 A command gets the item on standard input. Unless it exits with 0, the item goes to the back of the
-queue, also if `pop` is killed. Exit status: 3 for an empty queue, or the command's, but 1 for its 3.")]
+queue, also if `pop` is killed. Exit status: 3 once the queue is done, or the command's, but 1 for its 3.")]
 pub struct Pop {
     /// A path such as work/shards
     queue: String,
@@ -84,9 +87,11 @@ impl Pop {
         // The command need not read it all.
         thread::Builder::new().spawn(move || writer.write_all(&item))?;
         // It may go on through an outage, since an item that is worked on twice is not lost.
-        let mut end = command.run(input.as_fd(), Vec::new(), || Some(Duration::MAX))?;
+        let mut end = command.run(input.as_fd(), vec![(INSIDE_POP, "1".to_owned())], || {
+            Some(Duration::MAX)
+        })?;
         if end.status == 0 {
-            return finish(guard);
+            return end.unless_signalled(|| finish(guard));
         }
         drop(guard);
         console::say(&format!(
@@ -100,10 +105,21 @@ impl Pop {
     }
 
     fn reserve(&self) -> Outcome<ItemGuard> {
-        let store = self.client.connect()?;
+        let store = self.client.connect_to_share()?;
         let Some(timeout) = self.timeout else {
             let empty = || Failure::Absent(format!("the queue {:?} is empty", self.queue));
-            return store.try_reserve(&self.queue)?.ok_or_else(empty);
+            // The item of an outer `pop` would not be finished before this one has ended.
+            if self.command.is_empty() || env::var_os(INSIDE_POP).is_some() {
+                return store.try_reserve(&self.queue)?.ok_or_else(empty);
+            }
+            let what = format!(
+                "for the other workers of the queue {:?} to finish",
+                self.queue
+            );
+            let last = with_progress(&what, Duration::MAX, || {
+                store.reserve_until_done(&self.queue)
+            });
+            return last?.ok_or_else(empty);
         };
         let what = format!("on the queue {:?}", self.queue);
         match with_progress(&what, timeout, || store.reserve(&self.queue, timeout)) {

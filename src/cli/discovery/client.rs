@@ -7,12 +7,13 @@ use clap::Args;
 
 use super::locate::{Choice, Source, Target};
 use crate::cli::exit::{Failure, Outcome};
-use crate::cli::options::settings::{access_of, duration};
+use crate::cli::options::settings::{DEFAULT_PORT, access_of, duration};
 use crate::cli::options::tls::TlsFlags;
 use crate::environment::Vars;
 use crate::output::console::say;
 use crate::protocol::token::Token;
 use crate::settings::Access;
+use crate::sys::sockets::has_own_listener;
 use crate::transport::tls::TlsScope;
 use crate::{Code, Store, StoreBuilder, interruptible};
 
@@ -56,6 +57,22 @@ impl Client {
             say(&format!("acting on your run at {name}"));
         }
         Ok(store)
+    }
+
+    /// For a command that is wrong unless all its peers come to the same coordinator, whatever runs come and go.
+    pub fn connect_to_share(&self) -> Outcome<Store> {
+        let (store, choice) = self.reach()?;
+        match choice {
+            Choice::OnlyRun(name)
+                if has_own_listener(DEFAULT_PORT)
+                    && !name.contains(&format!(":{DEFAULT_PORT} (pid")) =>
+            {
+                Err(Failure::Usage(format!(
+                    "you have a run at {name}, and a coordinator at port {DEFAULT_PORT}; choose one with --address or COORDINATOR_ADDRESS"
+                )))
+            }
+            _ => Ok(store),
+        }
     }
 
     /// Waits for the coordinator, and starts again whenever it turns out to be somewhere else.

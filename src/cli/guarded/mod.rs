@@ -12,15 +12,17 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
+use crossbeam_channel::Receiver;
 use rustix::process::Signal;
 
 use crate::cli::exit::{Failure, Outcome};
 use crate::clock::since_boot as now;
+use crate::interruptible;
 use crate::launcher::guard::{Message, helper};
 use crate::launcher::{Variables, can_be_found};
 use crate::output::console;
 use crate::sys::descendants;
-use crate::sys::signals::Signals;
+use crate::sys::signals::{Heard, Signals};
 
 /// The exit status if the command's time has run out. It is one that commands seldom use.
 pub const LOST: u8 = 125;
@@ -48,9 +50,16 @@ pub struct Guarded<'a> {
 pub struct End {
     pub status: u8,
     was_interrupted: bool,
+    signals: Receiver<Heard>,
 }
 
 impl End {
+    /// Makes a call that a signal ends, as it would have ended the command.
+    pub fn unless_signalled<T>(self, call: impl FnOnce() -> T) -> T {
+        let asks_to_end = |heard: Heard| PASSED_ON.contains(&heard.signal);
+        interruptible(move || self.signals.try_iter().any(asks_to_end), call)
+    }
+
     /// Ends this process as the command ended.
     pub fn pass_on(self) -> Outcome {
         console::flush();
@@ -123,6 +132,7 @@ impl<'a> Guarded<'a> {
                 return Ok(End {
                     status,
                     was_interrupted,
+                    signals,
                 });
             }
         }

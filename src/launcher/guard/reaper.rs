@@ -24,6 +24,8 @@ use crate::Store;
 use crate::clock::since_boot;
 use crate::hosts::Host;
 use crate::launcher::clock::{Clock, POLL_INTERVAL};
+use crate::limits::HEARTBEAT_TIMEOUT;
+use crate::server::predecessor::mark_end_of_run;
 use crate::sys::{processes, signals};
 
 /// For each step of telling the coordinator that the tasks have ended.
@@ -177,7 +179,7 @@ pub fn serve(leftovers: Vec<PathBuf>) -> crate::Result<()> {
     signals::block_all()?;
     let mut groups = BTreeSet::new();
     let mut lease = Lease::Endless;
-    let mut enlisted = None;
+    let (mut enlisted, mut has_died) = (None, true);
     let mut input = BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?));
     loop {
         if input.buffer().is_empty() {
@@ -202,15 +204,19 @@ pub fn serve(leftovers: Vec<PathBuf>) -> crate::Result<()> {
             }
             Message::Signal(signal) => signal_groups(&groups, signal),
             Message::Enlisted { host, address } => enlisted = Some((host, address)),
-            Message::Leaving => enlisted = None,
+            Message::Leaving => has_died = false,
             Message::End => break,
         }
     }
     signal_groups(&groups, Signal::KILL);
+    // A host that has given no address held the coordinator.
+    if has_died && enlisted.is_none() {
+        mark_end_of_run(HEARTBEAT_TIMEOUT);
+    }
     for path in leftovers {
         let _ = fs::remove_file(path);
     }
-    if let Some((host, address)) = enlisted
+    if let Some((host, address)) = enlisted.filter(|_| has_died)
         && await_end(&groups)
     {
         let builder = Store::builder(address).with_env()?;

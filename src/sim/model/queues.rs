@@ -70,6 +70,14 @@ impl Model {
         let view = self.view_of(call.client);
         match take(&mut self.store.items, &queue, view, reserver) {
             Some(item) => Ok(Some(Outcome::Done(item))),
+            None if ticket.is_some() && timeout.is_none() => {
+                let items = self.store.items.iter().filter(|it| it.queue == queue);
+                let holders = items
+                    .filter_map(|it| it.reserved_by)
+                    .filter(|(by, _)| *by != call.client);
+                let outlooks = holders.map(|(by, _)| 1 + i64::from(self.sessions[&by].is_cut));
+                Ok(Some(Outcome::Number(outlooks.max().unwrap_or(0))))
+            }
             None => self.wait_in_store(
                 call,
                 Wait::Pop(queue, view, reserver),

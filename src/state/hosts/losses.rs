@@ -113,7 +113,8 @@ impl Hosts {
     /// Keeps other hosts from starting a lost host's tasks until its lease is over. One that has left has ended them.
     fn fence(&mut self, now: Time, client: ClientId, session: &Session) {
         let lease_end = session.last_heard().saturating_add(self.heartbeat_timeout);
-        if lease_end > now && !session.is_closed() {
+        // Without a timeout there is no lease, and no wait would prove anything.
+        if self.heartbeat_timeout == Time::MAX || (lease_end > now && !session.is_closed()) {
             return;
         }
         // The tenth is the time that it has to pause its tasks in.

@@ -277,14 +277,14 @@ impl Locks {
 
     pub fn next_lapse(&self) -> Time {
         match self.are_held_back {
-            true => self.config.heartbeat_timeout,
+            true => self.config.predecessors_lease(),
             false => self.lapses.next(),
         }
     }
 
     /// Frees the locks of every client whose lease has run out.
     pub fn release_lapsed(&mut self, now: Time, sessions: &Sessions) {
-        if self.are_held_back && self.config.heartbeat_timeout <= now {
+        if self.are_held_back && self.config.predecessors_lease() <= now {
             self.are_held_back = false;
             let mut names = Vec::from_iter(self.locks.keys().cloned());
             names.sort_unstable();
@@ -345,7 +345,7 @@ impl Locks {
         let name = &self.bids.get(self.waiting.get(&call)?)?.name;
         let mut text = format!("for the lock {}", quoted(name));
         if self.are_held_back {
-            let lease = show_duration(self.config.heartbeat_timeout);
+            let lease = show_duration(self.config.predecessors_lease());
             text += &format!(
                 " (a new coordinator grants none for {lease}, in case an earlier one's clients still hold it)"
             );

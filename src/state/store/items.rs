@@ -6,6 +6,7 @@ use super::Store;
 use super::keys::ENTRY_OVERHEAD;
 use crate::budget::Payload;
 use crate::error::{Result, error};
+use crate::protocol::QueueOutlook;
 use crate::state::answer::Answer;
 use crate::state::call::{Caller, ClientId, Outcome, Step, Time, Wait};
 use crate::state::sessions::Sessions;
@@ -50,6 +51,20 @@ impl Store {
         self.queues.wait(call, queue, access, ticket);
         self.deadlines.set(call, now, timeout);
         Ok(Step::Wait(Wait::Store))
+    }
+
+    /// The answer to a `Reserve` that may not wait, at an empty queue.
+    pub(super) fn outlook(&self, sessions: &Sessions, client: ClientId, queue: &str) -> Answer {
+        let outlook = |holder| match sessions.is_connected(holder) {
+            true => QueueOutlook::InProgress,
+            false => QueueOutlook::ComingBack,
+        };
+        let others = self
+            .queues
+            .reserved
+            .holders(queue)
+            .filter(|it| *it != client);
+        Answer::number(others.map(outlook).max().unwrap_or(QueueOutlook::Done) as i64)
     }
 
     pub(super) fn finish(&mut self, caller: &Caller, ticket: u64) -> Result<Answer> {

@@ -28,7 +28,7 @@ use super::records::Dirty;
 use super::sessions::Sessions;
 use crate::budget::{Blob, Budget, Payload};
 use crate::cluster::task::TaskStatus;
-use crate::error::{Result, error};
+use crate::error::{Code, Result, error};
 use crate::limits::{Limits, check_name};
 use crate::protocol::key::{normalise, normalise_key};
 use crate::protocol::{Request, encode};
@@ -163,7 +163,13 @@ impl Store {
                 ticket,
                 timeout,
             } => {
-                return self.pop(now, caller, &self.key(&queue)?, Some(ticket), timeout);
+                let queue = self.key(&queue)?;
+                match self.pop(now, caller, &queue, Some(ticket), timeout) {
+                    Err(error) if error.code() == Code::NotFound => {
+                        self.outlook(sessions, caller.call.client, &queue)
+                    }
+                    outcome => return outcome,
+                }
             }
             Request::Finish { ticket } => self.finish(caller, ticket)?,
             Request::QueueLength { queue } => {

@@ -41,7 +41,7 @@ pub struct Lock {
 impl Lock {
     pub fn run(self, own_command: &[OsString]) -> Outcome {
         let command = Guarded::new(own_command, &self.command, "lock")?;
-        let store = self.client.connect()?;
+        let store = self.client.connect_to_share()?;
         let name = &self.name;
         if holders::is_held_by_outer_lock(&store, name) {
             return Err(Failure::Usage(format!(
@@ -50,7 +50,9 @@ impl Lock {
         }
         let what = || match holders::holder_of(&store, name) {
             Some(holder) => format!("for the lock {name:?}, held by {holder}"),
-            None => format!("for the lock {name:?}"),
+            None => format!(
+                "for the lock {name:?}, which a new coordinator holds back for one heartbeat timeout"
+            ),
         };
         let wait = || store.lock(&self.name, self.timeout);
         let guard = match with_late_progress(what, self.timeout, wait) {

@@ -50,6 +50,15 @@ impl Reserved {
         items.map(|(ticket, _)| *ticket).collect()
     }
 
+    /// The clients that have reserved items of a queue.
+    pub fn holders(&self, queue: &str) -> impl Iterator<Item = ClientId> {
+        self.by_queue
+            .get(queue)
+            .into_iter()
+            .flatten()
+            .map(|(client, _)| *client)
+    }
+
     /// Drops the items that `chosen` picks, of the queues at and below a path.
     pub fn drop_within(&mut self, path: &str, chosen: impl Fn(&Entry) -> bool) {
         let tickets = range_within(&self.by_queue, path).flat_map(|(_, tickets)| tickets);
