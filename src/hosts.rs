@@ -26,5 +26,6 @@
 pub use crate::agent::host::Host;
 pub use crate::environment::MeetingPoint;
 pub use crate::protocol::hosts::{
-    Demand, ExitKind, Failure, Notice, Offer, Order, Placement, Policy, Report, TaskOrder,
+    Demand, ExitKind, Failure, Notice, Offer, Order, Placement, Policy, Report, RolePlace,
+    TaskOrder,
 };

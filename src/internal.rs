@@ -34,6 +34,7 @@ pub fn client_of(coordinator: &Coordinator) -> StoreBuilder {
 /// Feeds bytes to every decoder and text parser. It panics if one breaks its own rules.
 pub fn exercise_decoders(bytes: &[u8]) {
     crate::protocol::exercise(bytes);
+    crate::tcpstore::wire::exercise(bytes);
     let text = String::from_utf8_lossy(bytes);
     let _ = (parse_duration(&text), parse_size(&text), parse_jobs(&text));
     crate::environment::exercise(&text);

@@ -87,6 +87,7 @@ pub mod hosts;
 pub mod internal;
 pub mod runtime;
 pub mod status;
+pub mod tcpstore;
 pub mod testing;
 
 pub use agent::{

@@ -15,7 +15,7 @@ const FLOORS: &[&[&str]] = &[
     &["output"],
     &["hosts"],
     &["environment"],
-    &["runtime", "relay"],
+    &["runtime", "relay", "tcpstore"],
     &["server"],
     &["front", "agent"],
     &["storage"],

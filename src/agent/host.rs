@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use super::session::{Call, Session, SessionManager};
@@ -21,6 +22,7 @@ pub struct Host {
     sessions: Arc<SessionManager>,
     session: Arc<Session>,
     admission: Admission,
+    has_role: AtomicBool,
 }
 
 impl Host {
@@ -31,7 +33,7 @@ impl Host {
         let sessions = store.sessions;
         let mut call = Call::begin(&sessions, Duration::MAX)?;
         let session = call.session().clone();
-        let ip = session.local_ip();
+        let ip = offer.ip.unwrap_or(session.local_ip());
         let admission = decode(&call.ask(Request::enlist(offer, ip), &[])?.payload)?;
         // Reports need a second connection, for which the tasks may leave no descriptor.
         Call::on(&sessions, session.clone())?.ask(Request::IsSyncPoint { step: 0 }, &[])?;
@@ -41,6 +43,7 @@ impl Host {
             sessions,
             session,
             admission,
+            has_role: AtomicBool::new(false),
         })
     }
 
@@ -101,17 +104,22 @@ impl Host {
             return Ok(exit.clone());
         }
         let mut order = decode(&self.call(Request::NextOrder)?)?;
-        // A host that reaches the coordinator by loopback is the coordinator's own.
-        if let Order::Run { placement, .. } | Order::RunTasks { placement, .. } = &mut order
-            && placement.first_ip.is_loopback()
-        {
-            placement.first_ip = self.session.peer().ip().to_canonical();
+        if let Order::Run { placement, .. } | Order::RunTasks { placement, .. } = &mut order {
+            // A host that reaches the coordinator by loopback is the coordinator's own.
+            if placement.first_ip.is_loopback() {
+                placement.first_ip = self.session.peer().ip().to_canonical();
+            }
+            if self.has_role.load(SeqCst) {
+                placement.role = decode(&self.call(Request::RolePlace)?)?;
+            }
         }
         Ok(order)
     }
 
     /// Waits until the coordinator has the report.
     pub fn report(&self, report: Report) -> Result<()> {
+        self.has_role
+            .fetch_or(matches!(report, Report::Torch { .. }), SeqCst);
         self.call(Request::HostReport { report }).map(drop)
     }
 

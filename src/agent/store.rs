@@ -130,12 +130,21 @@ impl Store {
         let keys = self.each_key(keys)?;
         let mut call = self.call(timeout)?;
         let timeout = call.rest_of(timeout);
-        let response = call.wait(Request::GetMany { keys, timeout }, &[])?;
-        let Reply::Parts { lengths } = response.reply else {
-            return Err(unexpected());
-        };
-        let values = split_payload(&response.payload, lengths)?;
-        Ok(values.into_iter().map(<[u8]>::to_vec).collect())
+        parts(call.wait(Request::GetMany { keys, timeout }, &[])?)
+    }
+
+    /// As `get_many` with no limit, but a queue that has an item stands in for the key of its name, with an empty value.
+    pub(crate) fn await_keys_or_queues(&self, keys: &[String]) -> Result<Vec<Vec<u8>>> {
+        let (keys, timeout) = (self.each_key(keys)?, Some(Duration::MAX));
+        let mut call = self.call(Duration::MAX)?;
+        parts(call.wait(Request::KeysOrQueues { keys, timeout }, &[])?)
+    }
+
+    /// Whether that would need no wait.
+    pub(crate) fn has_keys_or_queues(&self, keys: &[String]) -> Result<bool> {
+        let (keys, timeout) = (self.each_key(keys)?, None);
+        let response = self.exchange(Request::KeysOrQueues { keys, timeout }, &[])?;
+        Ok(response.number()? == 1)
     }
 
     /// Whether all the keys are present at once. It does not wait, and fetches no value.
@@ -438,6 +447,14 @@ fn give_back_late_item(call: Call, queue: String) {
             crate::logging::error!("an item that a cancelled pop took is lost: {cause}");
         }
     });
+}
+
+fn parts(response: Response) -> Result<Vec<Vec<u8>>> {
+    let Reply::Parts { lengths } = response.reply else {
+        return Err(unexpected());
+    };
+    let values = split_payload(&response.payload, lengths)?;
+    Ok(values.into_iter().map(<[u8]>::to_vec).collect())
 }
 
 fn if_present<T>(outcome: Result<T>) -> Result<Option<T>> {

@@ -10,10 +10,11 @@ mod waiting;
 
 use std::ffi::OsString;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::commands::{
     barrier, completions, helpers, history, keys, lock, operate, queues, relay, run, serve, token,
+    torchrun,
 };
 use crate::output::console;
 
@@ -23,6 +24,7 @@ Results go to standard output, and logs to standard error (RUST_LOG=debug shows 
 Exit status: 0 success, 1 a failure, 2 a usage error, 3 an absent key or an empty queue.
 
 Examples:
+  coordinator torchrun --nproc-per-node 4 train.py
   coordinator run -n 4 -- ./train          four copies of a program on this host
   coordinator serve --tasks 64             a coordinator on 127.0.0.1:7470
   coordinator status                       why is that job stuck?";
@@ -38,9 +40,11 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Run a coordinator for tasks that something else starts
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
     /// Run copies of a program on this host, as a whole job or as one host of several
-    Run(run::Run),
+    Run(Box<run::Run>),
+    /// Take torchrun's command line, and run its job
+    Torchrun(torchrun::Line),
     /// Carry the tasks of one host or rack to the coordinator over one link, for a large job
     Relay(relay::Relay),
     /// Show what every task is doing, the odd ones out first
@@ -87,6 +91,10 @@ enum Command {
     InternalLockGuard(guarded::guard::Guard),
 }
 
+fn grammar() -> clap::Command {
+    Arguments::command().mut_subcommand("run", run::shorten_help)
+}
+
 /// Runs the command with `arguments`, which do not include its name, and returns its exit status.
 ///
 /// `run`, `lock` and `pop` start helpers that are further copies of the command. `own_command` is the
@@ -99,7 +107,8 @@ pub fn main(own_command: &[OsString], arguments: impl IntoIterator<Item = OsStri
     console::fill_closed_descriptors();
     let name = OsString::from("coordinator");
     let arguments = Vec::from_iter(arguments);
-    let command = match Arguments::try_parse_from(std::iter::once(&name).chain(&arguments)) {
+    let matches = grammar().try_get_matches_from(std::iter::once(&name).chain(&arguments));
+    let command = match matches.and_then(|matches| Arguments::from_arg_matches(&matches)) {
         Ok(arguments) => arguments.command,
         // The help and the version also come this way.
         Err(message) => {
@@ -108,12 +117,13 @@ pub fn main(own_command: &[OsString], arguments: impl IntoIterator<Item = OsStri
         }
     };
     console::install_logger(match command {
-        Command::Serve(_) | Command::Run(_) | Command::Relay(_) => "info",
+        Command::Serve(_) | Command::Run(_) | Command::Torchrun(_) | Command::Relay(_) => "info",
         _ => "warn",
     });
     exit::exit_status(match command {
         Command::Serve(command) => command.run(own_command, &arguments),
         Command::Run(command) => command.run(own_command),
+        Command::Torchrun(_) => torchrun::run(own_command, &arguments[1..], &grammar()),
         Command::Relay(command) => command.run(),
         Command::Status(command) => command.run(),
         Command::History(command) => command.run(),
@@ -132,7 +142,7 @@ pub fn main(own_command: &[OsString], arguments: impl IntoIterator<Item = OsStri
         Command::Abort(command) => command.run(),
         Command::Preempt(command) => command.run(),
         Command::Token(command) => command.run(),
-        Command::Completions(command) => command.run(&Arguments::command()),
+        Command::Completions(command) => command.run(&grammar()),
         Command::InternalChild(command) => command.run(),
         Command::InternalReaper(command) => command.run(),
         Command::InternalLockGuard(command) => command.run(own_command),

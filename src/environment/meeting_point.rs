@@ -1,6 +1,7 @@
 //! Where the hosts of a job meet, when a launcher has started one process on each.
 
-use super::launchers::{Launch, NamedHost, Site, detect};
+use super::host_launch::host_launch;
+use super::launchers::{Launch, NamedHost, Site};
 use super::plan::{bind_address, on_loopback, port_of, usable_hosts};
 use super::reach;
 use super::vars::Vars;
@@ -12,6 +13,7 @@ use crate::transport::address::Address;
 /// What a launcher says to one of the processes that it has started, each of which is a host.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[cfg_attr(not(feature = "cli"), allow(dead_code))]
 pub struct MeetingPoint {
     /// This process's rank among them.
     pub rank: usize,
@@ -21,6 +23,10 @@ pub struct MeetingPoint {
     pub run_id: String,
     /// Whether the coordinator is to listen beyond loopback.
     pub leaves_loopback: bool,
+    /// What makes this process look elsewhere than at rank 0, if anything does.
+    pub(crate) diversion: Option<String>,
+    /// How many processes the launcher has started, and the variable that says so.
+    pub(crate) size: Option<(usize, &'static str)>,
     address: Address,
     hosts: Vec<NamedHost>,
 }
@@ -32,7 +38,7 @@ impl MeetingPoint {
     /// one that runs by itself, unless `COORDINATOR_EMBED` is 1.
     pub fn from_env(bind: Option<&str>) -> Result<Option<MeetingPoint>> {
         let vars = Vars::of_this_process();
-        let launch = match detect(&vars) {
+        let launch = match host_launch(&vars) {
             Ok(Some(launch)) if launch.size != Some(1) => launch,
             // A batch script may hold the coordinator, and start the other hosts by itself.
             Err(fault) if bind.is_none() => return Err(fault),
@@ -91,6 +97,8 @@ impl MeetingPoint {
             leaves_loopback: is_hosted && !bind.is_loopback(),
             bind: (is_hosted && launch.rank == 0).then(|| bind.to_string()),
             run_id,
+            diversion: (!is_hosted).then(|| format!("COORDINATOR_ADDRESS is {address}")),
+            size: launch.size.map(|size| (size, launch.size_variable)),
             address,
             hosts,
         }))

@@ -1,5 +1,6 @@
 //! Configuration from the environment, and hosting the coordinator inside the leader.
 
+mod host_launch;
 mod hosting;
 mod launchers;
 mod meeting_point;

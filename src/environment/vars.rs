@@ -24,6 +24,7 @@ pub const CERTIFICATE_VARIABLES: [&str; 4] = [
 ];
 
 /// A copy of the environment. Values are trimmed, and an empty one counts as unset.
+#[derive(Clone)]
 pub struct Vars {
     values: BTreeMap<String, String>,
     /// The processes that handed it down.

@@ -10,29 +10,28 @@
 //! | `exit` | what kind of end a process has had |
 //! | `role`, `enlister`, `connection`, `relay` | holding or reaching the coordinator |
 //! | `process`, `guard` | starting processes, so that none outlives `run` |
-//! | `forward`, `logs`, `tail`, `traceback` | the tasks' output |
+//! | `streams` | the tasks' output |
+//! | `torch`, `torchrun` | what a task gets under `--torch`, and from torchrun's own flags |
 
 mod clock;
 mod connection;
 mod enlister;
 mod exit;
-mod forward;
 pub mod guard;
 pub mod limits;
-mod logs;
 mod process;
 mod ready_check;
 mod relay;
 mod restart_log;
 mod role;
 mod setup;
+mod streams;
 mod summary;
 mod supervisor;
-mod tail;
 mod tasks;
 mod token_file;
 mod torch;
-mod traceback;
+pub mod torchrun;
 mod worker;
 
 pub use self::enlister::{Enlister, unless_signalled};

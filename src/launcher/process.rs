@@ -1,31 +1,57 @@
 //! One task's process: starting it, signalling it, and hearing that it has ended.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, PipeReader, PipeWriter};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::{Path, PathBuf};
-use std::process::{ExitStatus, Stdio};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{self, ExitStatus, Stdio};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use crossbeam_channel::{Receiver, Sender, TryRecvError};
+use crossbeam_channel::{Receiver, TryRecvError};
 use rustix::process::{Signal, WaitOptions, wait};
 
-use super::forward::{Source, Stream, forward};
 pub use super::guard::Variables;
-use super::guard::reaper::{Reaper, group_is_empty, signal_group};
-use super::guard::{Message, tied_child};
-use super::logs::{LogDir, LogFile};
-use super::tail::Tail;
+use super::guard::reaper::{Reaper, signal_group};
+use super::guard::{Message, Separation, tied_child};
+use super::streams::Route;
+use super::streams::logs::LogDir;
+use super::streams::tail::Tail;
 use super::token_file::TokenFile;
-use crate::sys::descendants::adopt_orphans;
+use crate::sys::descendants::{self, adopt_orphans};
+use crate::sys::family::{Processes, marked_leader};
+use crate::sys::processes;
 use crate::{Result, TaskId};
 
 /// How long the tasks' output may go on after they have all ended, as through a filter of theirs.
 pub const OUTPUT_LINGER: Duration = Duration::from_millis(500);
 
-/// Starts this host's processes, each in a group of its own that the reaper knows.
+/// All that a process is started with.
+pub struct Plan {
+    pub program: Vec<OsString>,
+    /// They are added to those that every process gets.
+    pub variables: Variables,
+    pub routes: [Route; 2],
+    pub shares_stdin: bool,
+    /// The only processors that it may use, unless there are none.
+    pub cpus: Vec<usize>,
+}
+
+impl Plan {
+    fn new(program: Vec<OsString>, routes: [Route; 2]) -> Plan {
+        Plan {
+            program,
+            variables: Vec::new(),
+            routes,
+            shares_stdin: false,
+            cpus: Vec::new(),
+        }
+    }
+}
+
+/// Starts this host's processes, each in a session of its own that the reaper knows.
 pub struct Spawner {
     own_command: Vec<OsString>,
     program: Vec<OsString>,
@@ -33,6 +59,8 @@ pub struct Spawner {
     token_file: Option<TokenFile>,
     log_dir: Option<LogDir>,
     pub reaper: Reaper,
+    /// The sessions of the tasks that may have left strays.
+    sessions: BTreeSet<u32>,
     /// The ends of a pipe whose closing tells the output threads that the job is over.
     job_reader: Arc<PipeReader>,
     job_writer: Option<PipeWriter>,
@@ -67,85 +95,98 @@ impl Spawner {
             variables,
             log_dir: log_dir.map(LogDir::create).transpose()?,
             reaper: Reaper::start(own_command, &leftovers, access)?,
+            sessions: BTreeSet::new(),
             token_file,
             job_reader: Arc::new(reader),
             job_writer: Some(writer),
         })
     }
 
-    /// `own_variables` are added to those that every process gets.
-    pub fn start(
-        &mut self,
-        task: &TaskId,
-        generation: u64,
-        own_variables: Variables,
-    ) -> io::Result<Process> {
+    /// What a task is started with, before its own variables are added.
+    pub fn plan(&self, task: &TaskId, generation: u64) -> Plan {
         let log = self.log_dir.as_ref().map(|it| it.file_of(generation, task));
-        self.spawn(&self.program.clone(), &task.to_string(), own_variables, log)
+        Plan::new(self.program.clone(), Route::both(&task.to_string(), log))
+    }
+
+    pub fn start(&mut self, plan: Plan) -> io::Result<Process> {
+        let process = self.spawn(plan)?;
+        self.sessions.insert(process.pid);
+        Ok(process)
     }
 
     pub fn start_check(&mut self, command: &str) -> io::Result<Process> {
-        self.spawn(
-            &["sh", "-c", command].map(Into::into),
-            "check",
-            Vec::new(),
-            None,
-        )
+        let program = ["sh", "-c", command].map(Into::into);
+        self.spawn(Plan::new(program.into(), Route::both("check", None)))
     }
 
-    fn spawn(
-        &mut self,
-        program: &[OsString],
-        label: &str,
-        own_variables: Variables,
-        log: Option<PathBuf>,
-    ) -> io::Result<Process> {
+    fn spawn(&mut self, plan: Plan) -> io::Result<Process> {
         let (open, ended) = crossbeam_channel::bounded(0);
         let tail = Tail::default();
-        let stdout = self.forward(label, Stream::Stdout, &tail, log.clone(), open.clone())?;
-        let stderr = self.forward(label, Stream::Stderr, &tail, log, open)?;
-        let child = tied_child(&self.own_command, program)?
-            .process_group(0)
+        let is_shown = plan.routes.iter().all(|route| route.prefix.is_some());
+        let [stdout, stderr] = plan
+            .routes
+            .map(|route| route.open(self.job_reader.clone(), tail.writer(), open.clone()));
+        let separation = Separation {
+            has_session: true,
+            cpus: plan.cpus,
+        };
+        let child = tied_child(&self.own_command, &plan.program, &separation)?
             .envs(self.variables.clone())
             .envs(self.token_file.iter().flat_map(TokenFile::variables))
-            .envs(own_variables)
-            .stdin(Stdio::null())
-            .stdout(stdout)
-            .stderr(stderr)
+            .envs(plan.variables)
+            .stdin(if plan.shares_stdin {
+                Stdio::inherit()
+            } else {
+                Stdio::null()
+            })
+            .stdout(stdout?)
+            .stderr(stderr?)
             .spawn()?;
         self.reaper.send(Message::Add(child.id()));
         Ok(Process {
             pid: child.id(),
-            output: Output { tail, ended },
+            output: Output {
+                tail,
+                is_shown,
+                ended,
+            },
         })
     }
 
-    /// Starts a thread that passes on what is written to the returned pipe, and then drops `open`.
-    fn forward(
-        &self,
-        label: &str,
-        stream: Stream,
-        tail: &Tail,
-        log: Option<PathBuf>,
-        open: Sender<()>,
-    ) -> io::Result<PipeWriter> {
-        let (reader, writer) = io::pipe()?;
-        let source = Source::new(reader, self.job_reader.clone());
-        let prefix = format!("[{label}] ");
-        let tail = tail.writer();
-        thread::Builder::new()
-            .stack_size(128 << 10)
-            .spawn(move || {
-                forward(source, &prefix, stream, tail, log.map(LogFile::open));
-                drop(open);
-            })?;
-        Ok(writer)
+    /// Kills what is left of a process's group, whose id is not reused while any of it is.
+    pub fn clear_up(&mut self, process: Process) {
+        let is_starting =
+            || processes::stat(process.pid).is_some_and(|it| it.parent == process::id());
+        if !signal_group(process.pid, Signal::KILL) && is_starting() {
+            descendants::signal(process.pid, Signal::KILL);
+        }
+        self.reaper.send(Message::Remove(process.pid));
     }
 
-    /// Kills what is left of an ended process's group, whose id is not reused while any of it is.
-    pub fn clear_up(&mut self, process: Process) {
-        process.signal(Signal::KILL);
-        self.reaper.send(Message::Remove(process.pid));
+    /// Kills all that is left of the tasks which have ended, in whatever group, since it may hold their devices.
+    /// Returns whether it has all gone, for which it waits no longer than `patience`.
+    pub fn kill_strays(&mut self, patience: Duration) -> bool {
+        let (own, began) = (process::id(), Instant::now());
+        let has_ended = |leader| self.sessions.contains(&leader) && !self.reaper.watches(leader);
+        while self.sessions.iter().any(|leader| has_ended(*leader)) {
+            // Orphans become this process's children. So may strangers, as under `exec` or in a container.
+            let strays = Processes::read().below(|pid, stat| {
+                stat.parent == own
+                    && (has_ended(stat.session) || marked_leader(pid, own).is_some_and(has_ended))
+            });
+            if strays.is_empty() {
+                break;
+            }
+            strays
+                .into_iter()
+                .for_each(|pid| descendants::signal(pid, Signal::KILL));
+            if began.elapsed() >= patience {
+                return false;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        self.sessions.retain(|leader| self.reaper.watches(*leader));
+        true
     }
 
     /// Has the output threads pass on what they have been sent so far, and no more.
@@ -154,9 +195,9 @@ impl Spawner {
     }
 }
 
-/// The id and the status of a child that has ended or stopped. It may be an orphan, and no task.
+/// The id and the status of a child that has ended. It may be an orphan, and no task.
 pub fn reap() -> Option<(u32, ExitStatus)> {
-    let (pid, status) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED).ok()??;
+    let (pid, status) = wait(WaitOptions::NOHANG).ok()??;
     let pid = pid.as_raw_pid().cast_unsigned();
     Some((pid, ExitStatus::from_raw(status.as_raw())))
 }
@@ -166,21 +207,12 @@ pub struct Process {
     pub output: Output,
 }
 
-impl Process {
-    /// Signals it and whatever it has started.
-    pub fn signal(&self, signal: Signal) {
-        signal_group(self.pid, signal);
-    }
-
-    pub fn group_is_empty(&self) -> bool {
-        group_is_empty(self.pid)
-    }
-}
-
 /// The threads that pass on a process's output, which may outlive the process.
 #[derive(Clone)]
 pub struct Output {
     pub tail: Tail,
+    /// Whether both streams reach the console.
+    pub is_shown: bool,
     /// Disconnects when both streams have ended.
     ended: Receiver<()>,
 }

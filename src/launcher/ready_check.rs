@@ -1,7 +1,6 @@
-//! Answering a roll call: the pause after a quick failure, and then this host's check.
+//! Answering a roll call: the pause after a quick failure, the end of what the last tasks left, and then this host's check.
 
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
@@ -14,6 +13,9 @@ use crate::text::show_duration;
 
 /// How long after a check has failed it is tried again.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(10);
+
+/// A killed process may take many seconds to give back a GPU's memory.
+const STRAYS_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Times are by the supervisor's clock.
 enum Stage {
@@ -88,7 +90,7 @@ impl ReadyCheck {
     /// Takes the end of any child.
     pub fn take_exit(&mut self, now: Duration, pid: u32, exit: ExitStatus, spawner: &mut Spawner) {
         let is_check = matches!(&self.stage, Stage::Checking { process, .. } if process.pid == pid);
-        if !is_check || exit.stopped_signal().is_some() {
+        if !is_check {
             return;
         }
         if exit.success() {
@@ -102,7 +104,17 @@ impl ReadyCheck {
     /// Returns the answer, when there is a new one.
     pub fn poll(&mut self, now: Duration, spawner: &mut Spawner) -> Option<Report> {
         match &self.stage {
-            Stage::Due(at) if *at <= now => self.begin(now, spawner),
+            Stage::Due(at) if *at <= now => {
+                if !spawner.kill_strays(Duration::from_millis(20)) {
+                    if now < *at + STRAYS_PATIENCE {
+                        return None;
+                    }
+                    say(
+                        "a process that an earlier task started outlives SIGKILL, and may still hold its device",
+                    );
+                }
+                self.begin(now, spawner)
+            }
             Stage::Checking { deadline, .. } if *deadline <= now => {
                 let how = format!("did not end within {}", show_duration(self.limit));
                 self.fail(now, how, spawner);

@@ -1,6 +1,8 @@
 //! What the launcher is given.
 
 use std::io;
+use std::sync::Arc;
+use std::time::Duration;
 
 use crossbeam_channel::Receiver;
 use rustix::process::Signal;
@@ -8,6 +10,7 @@ use rustix::process::Signal;
 use super::enlister::Enlister;
 use super::process::Spawner;
 use super::role::Role;
+use super::torchrun::Torchrun;
 use crate::output::console;
 use crate::sys::signals::{self, Signals};
 
@@ -31,7 +34,11 @@ pub struct Setup {
     pub signals: Receiver<Signal>,
     /// The shell command of `--check`.
     pub check: Option<String>,
+    /// The time between SIGTERM and SIGKILL after a failure.
+    pub stop_grace: Duration,
     pub torch: bool,
+    /// Set under `coordinator torchrun`.
+    pub torchrun: Option<Arc<Torchrun>>,
     /// What a script that was written for torchrun is told.
     pub torch_run_id: String,
     /// What the tasks prove to this host's relay, if that is not the job's token.

@@ -1,17 +1,20 @@
 //! What `run` says of a failure: its root cause, and what that task last wrote.
 
-use super::traceback;
+use super::streams::traceback;
 use crate::hosts::Failure;
 use crate::output::console::say;
 
 /// Says the last output of the task that is blamed, and returns the root cause in words.
-pub fn introduce(failure: &Failure) -> String {
+pub fn introduce(failure: &Failure, has_shown_culprit: bool) -> String {
     let Failure { cause, output, .. } = failure;
-    if let Some(task) = cause.origin().filter(|_| !output.is_empty()) {
+    let exception = traceback::last_exception(output);
+    // The traceback is on the console already, and the root cause names its exception.
+    let is_known = exception.is_some() && has_shown_culprit;
+    if let Some(task) = cause.origin().filter(|_| !output.is_empty() && !is_known) {
         say(&format!("the last output of {task}:"));
         output.iter().for_each(|line| say(&format!("  {line}")));
     }
-    match traceback::last_exception(output) {
+    match exception {
         // A task that has reported its exception has named it in the root cause.
         Some(exception) if !cause.message().contains(traceback::class_of(exception)) => {
             format!("{cause}, having printed {exception}")

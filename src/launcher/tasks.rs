@@ -1,6 +1,5 @@
 //! This host's tasks in one generation. Times are by the supervisor's clock.
 
-use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
@@ -9,9 +8,10 @@ use rustix::process::Signal;
 use super::exit::{self, Sigterm};
 use super::process::{OUTPUT_LINGER, Output, Spawner, Variables};
 use super::torch::Torch;
-use super::worker::{KILL_GRACE, Worker};
+use super::worker::{Census, KILL_GRACE, Worker};
 use crate::hosts::{Demand, ExitKind, Placement, Policy, Report, TaskOrder};
 use crate::output::console::say;
+use crate::sys::family::Processes;
 use crate::text::show_duration;
 use crate::{Error, TaskId};
 
@@ -44,6 +44,7 @@ struct Stop {
 pub struct Tasks {
     placement: Placement,
     policy: Policy,
+    stop_grace: Duration,
     pub torch: Option<Torch>,
     variables: Variables,
     /// By local rank.
@@ -66,6 +67,7 @@ impl Tasks {
     pub fn new(
         placement: Placement,
         policy: Policy,
+        stop_grace: Duration,
         torch: Option<Torch>,
         variables: Variables,
         local_size: usize,
@@ -73,6 +75,7 @@ impl Tasks {
         Tasks {
             placement,
             policy,
+            stop_grace,
             torch,
             variables,
             workers: Vec::new(),
@@ -108,6 +111,14 @@ impl Tasks {
         self.stop.is_some() && self.reported != Reported::Running
     }
 
+    /// Whether a task ran here, and its output is on the console.
+    pub fn has_shown(&self, task: &TaskId) -> bool {
+        let worker = self.workers.iter().find(|it| it.order.task == *task);
+        worker
+            .and_then(|it| it.output.as_ref())
+            .is_some_and(|it| it.is_shown)
+    }
+
     pub fn unkillable(&self) -> Option<&TaskId> {
         let worker = self.workers.iter().find(|it| it.outlives_sigkill())?;
         Some(&worker.order.task)
@@ -132,6 +143,7 @@ impl Tasks {
             Some(worker) if worker.order.replacements == order.replacements => worker.order = order,
             Some(worker) => {
                 worker.kill(now, spawner);
+                spawner.kill_strays(Duration::from_millis(500));
                 self.earlier_output.retain(|output| !output.has_ended());
                 self.earlier_output.extend(worker.output.take());
                 self.workers[local_rank] = self.start(now, local_rank, order, spawner);
@@ -157,18 +169,25 @@ impl Tasks {
         if order.demand == Demand::Nothing {
             return Worker::new(order, None, now);
         }
-        let mut variables = self.variables.clone();
-        variables.extend([
+        let mut plan = spawner.plan(&order.task, self.generation());
+        plan.variables = self.variables.clone();
+        plan.variables.extend([
             ("COORDINATOR_TASK", order.task.to_string()),
             ("COORDINATOR_RANK", order.rank.to_string()),
             ("COORDINATOR_LOCAL_RANK", local_rank.to_string()),
             ("COORDINATOR_RESTART_COUNT", order.restarts.to_string()),
         ]);
         if let Some(torch) = &self.torch {
-            variables.extend(torch.variables(&self.placement, &order, local_rank, self.local_size));
+            torch.adapt(
+                &mut plan,
+                &self.placement,
+                &order,
+                local_rank,
+                self.local_size,
+            );
         }
         self.reported = Reported::Running;
-        let process = spawner.start(&order.task, self.generation(), variables);
+        let process = spawner.start(plan);
         match &process {
             Ok(process) => self.started.push((order.rank, process.pid)),
             Err(cause) => self.report_exit(
@@ -202,9 +221,6 @@ impl Tasks {
         let Some(worker) = self.workers.iter_mut().find(|it| it.pid() == Some(pid)) else {
             return;
         };
-        if exit.stopped_signal().is_some() {
-            return worker.note_stop(exit);
-        }
         if worker.was_sent_sigterm() {
             sigterm = Sigterm::Sent;
         }
@@ -215,8 +231,9 @@ impl Tasks {
     }
 
     pub fn signal_all(&self, signal: Signal) {
+        let census = Census::new(Processes::read);
         for worker in &self.workers {
-            worker.signal(signal);
+            worker.signal(signal, &census);
         }
     }
 
@@ -250,9 +267,9 @@ impl Tasks {
         let culprit = self.workers.iter().position(is_blamed);
         self.stop = Some(Stop { culprit });
         for worker in &mut self.workers {
-            // Such a script handles no error of ours, and torchrun too would end it at once.
-            let is_hurried =
-                self.torch.is_some() && restarts && !(is_blamed(worker) && cause.is_reported());
+            // Neither a torchrun script nor a task without an agent handles any error of ours.
+            let is_deaf = self.torch.is_some() || (restarts && !worker.order.has_joined);
+            let is_hurried = is_deaf && !(is_blamed(worker) && cause.is_reported());
             let grace = if is_hurried {
                 TIME_TO_SAY_WHY
             } else {
@@ -270,13 +287,14 @@ impl Tasks {
         self.interrupts = interrupts;
         let grace = match interrupts {
             // Under torchrun, a script has time to save after Ctrl-C.
-            1 if self.torch.is_some() && signal == Signal::INT => self.policy.preempt_grace,
+            1 if self.torch.is_some() && signal == Signal::INT => self.stop_grace,
             1 => KILL_GRACE,
             _ => Duration::ZERO,
         };
+        let census = Census::new(Processes::read);
         for worker in &mut self.workers {
             if interrupts == 1 {
-                worker.ask_to_end(signal);
+                worker.ask_to_end(signal, &census);
             }
             worker.kill_at(now.saturating_add(grace));
         }
@@ -284,16 +302,22 @@ impl Tasks {
 
     /// Keeps the deadlines, and returns what there is to report.
     pub fn poll(&mut self, now: Duration, spawner: &mut Spawner) -> Vec<Report> {
+        let census = Census::new(Processes::read);
         if matches!(self.grace, Grace::Until(end) if end <= now) {
             self.grace = Grace::Over;
-            if let Some(late) = self.workers.iter().find(|it| it.is_at_work()) {
+            if let Some(late) = self.workers.iter().find(|it| it.is_at_work(&census)) {
                 let how = "did not exit within --preempt-grace of SIGTERM".to_owned();
                 self.report_exit(late.order.rank, how, ExitKind::Overran);
             }
         }
         let is_hurried = self.grace == Grace::Over || self.interrupts > 0;
+        // After a notice, the tasks have had their time.
+        let stop_grace = match self.grace {
+            Grace::None => self.stop_grace,
+            _ => KILL_GRACE,
+        };
         for worker in &mut self.workers {
-            worker.poll(now, is_hurried, spawner);
+            worker.poll(now, stop_grace, is_hurried, &census, spawner);
         }
         let may_have_store =
             self.placement.host_rank == 0 && !self.have_joined() && self.has_processes();

@@ -1,23 +1,28 @@
 //! One task's latest process, and the signals that it is due. Times are by the supervisor's clock.
 
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
+use std::cell::LazyCell;
 use std::time::Duration;
 
 use rustix::process::Signal;
 
+use super::guard::reaper::signal_running;
 use super::process::{Output, Process, Spawner};
 use crate::hosts::TaskOrder;
 use crate::output::console::say;
+use crate::sys::descendants;
+use crate::sys::family::{self, Processes, Spared};
 
-/// The time that a task has to handle the error before SIGTERM, and again before SIGKILL.
+/// The host's processes, which are read at most once for all its tasks.
+pub type Census = LazyCell<Processes>;
+
+/// The time that a task has to handle the error before SIGTERM, and the time between two SIGKILLs.
 pub const KILL_GRACE: Duration = Duration::from_secs(2);
 /// A process that has outlived so many, in a minute, is stuck in the kernel.
 const MOST_KILLS: u32 = 30;
 
 enum Life {
     Running(Process),
-    /// It has ended after SIGTERM, and others of its group may still be saving, as behind a shell.
+    /// It has ended after SIGTERM, and others of its session may still be saving, as behind a shell.
     Remains {
         group: Process,
         has_exited_well: bool,
@@ -44,6 +49,9 @@ pub struct Worker {
     /// The next signal that it gets unless it exits, and when.
     deadline: Option<(Duration, Signal)>,
     kills: u32,
+    has_had_sigterm: bool,
+    /// Those that get SIGTERM only once their parents have ended.
+    spared: Vec<Spared>,
 }
 
 impl Worker {
@@ -56,6 +64,8 @@ impl Worker {
             preemption: Preemption::None,
             deadline: None,
             kills: 0,
+            has_had_sigterm: false,
+            spared: Vec::new(),
         }
     }
 
@@ -83,30 +93,19 @@ impl Worker {
     }
 
     /// Whether it has yet to finish saving. What a task leaves behind after a good exit need not be.
-    pub fn is_at_work(&self) -> bool {
+    pub fn is_at_work(&self, census: &Census) -> bool {
         match &self.life {
             Life::Running(_) => true,
             Life::Remains {
                 group,
                 has_exited_well,
-            } => !has_exited_well && !group.group_is_empty(),
+            } => !has_exited_well && census.of_session(group.pid).next().is_some(),
             Life::Ended { .. } => false,
         }
     }
 
-    /// Its process has stopped, and not ended.
-    pub fn note_stop(&self, status: ExitStatus) {
-        let signal = status.stopped_signal().and_then(Signal::from_named_raw);
-        if matches!(signal, Some(Signal::TTIN | Signal::TTOU)) {
-            let task = &self.order.task;
-            say(&format!(
-                "{task} has stopped, because it tried to use the terminal"
-            ));
-        }
-    }
-
     pub fn note_exit(&mut self, now: Duration, has_exited_well: bool, spawner: &mut Spawner) {
-        if !self.was_sent_sigterm() {
+        if !self.has_had_sigterm {
             return self.kill(now, spawner);
         }
         if let Life::Running(group) = std::mem::replace(&mut self.life, Life::Ended { at: now }) {
@@ -127,16 +126,50 @@ impl Worker {
         }
     }
 
-    pub fn signal(&self, signal: Signal) {
-        if let Life::Running(group) | Life::Remains { group, .. } = &self.life {
-            group.signal(signal);
+    fn leader(&self) -> Option<u32> {
+        match &self.life {
+            Life::Running(group) | Life::Remains { group, .. } => Some(group.pid),
+            Life::Ended { .. } => None,
         }
     }
 
+    /// Sends a signal to the processes that it is meant for, and returns the others.
+    pub fn signal(&self, signal: Signal, census: &Census) -> Vec<Spared> {
+        let Some(leader) = self.leader() else {
+            return Vec::new();
+        };
+        if [Signal::STOP, Signal::CONT, Signal::KILL].contains(&signal) {
+            signal_running(leader, signal);
+            census
+                .of_session(leader)
+                .for_each(|pid| descendants::signal(pid, signal));
+            return Vec::new();
+        }
+        // Python catches SIGINT in any case, so only a handler of SIGTERM shows a program that ends in order.
+        let is_from_keyboard = [Signal::INT, Signal::QUIT].contains(&signal);
+        let telling = if is_from_keyboard {
+            Signal::TERM
+        } else {
+            signal
+        };
+        let (chosen, spared) = census.addressees(leader, telling);
+        chosen
+            .into_iter()
+            .for_each(|pid| descendants::signal(pid, signal));
+        spared
+    }
+
     /// Sends a signal that asks it to end, which a stopped process could not act on.
-    pub fn ask_to_end(&self, signal: Signal) {
-        self.signal(signal);
-        self.signal(Signal::CONT);
+    pub fn ask_to_end(&mut self, signal: Signal, census: &Census) {
+        self.spared = self.signal(signal, census);
+        self.has_had_sigterm |= signal == Signal::TERM;
+        self.signal(Signal::CONT, census);
+    }
+
+    /// Whether any process of its session may still be saving.
+    fn has_savers(&self, leader: u32, census: &Census) -> bool {
+        let may_save = |pid| self.was_sent_sigterm() || !family::ignores(pid, Signal::TERM);
+        census.of_session(leader).any(may_save)
     }
 
     /// Sets a deadline for SIGTERM, unless the process has a deadline already.
@@ -152,14 +185,32 @@ impl Worker {
         self.preemption = Preemption::Due(at);
     }
 
-    /// Sends the signals that are due. With `is_hurried`, the rest of an ended process's group is not waited for.
-    pub fn poll(&mut self, now: Duration, is_hurried: bool, spawner: &mut Spawner) {
+    /// Sends the signals that are due. SIGKILL follows SIGTERM after `stop_grace`.
+    /// With `is_hurried`, the rest of an ended process's session is not waited for.
+    pub fn poll(
+        &mut self,
+        now: Duration,
+        stop_grace: Duration,
+        is_hurried: bool,
+        census: &Census,
+        spawner: &mut Spawner,
+    ) {
         if matches!(self.preemption, Preemption::Due(at) if at <= now) && self.pid().is_some() {
-            self.ask_to_end(Signal::TERM);
+            self.ask_to_end(Signal::TERM, census);
             self.preemption = Preemption::Sent;
         }
         if let Life::Remains { group, .. } = &self.life {
-            if group.group_is_empty() {
+            let leader = group.pid;
+            for orphan in self
+                .spared
+                .extract_if(.., |it| census.parent_of(it.pid) != Some(it.parent))
+            {
+                let orphans = census.below(|pid, stat| pid == orphan.pid && stat.session == leader);
+                orphans
+                    .into_iter()
+                    .for_each(|pid| descendants::signal(pid, Signal::TERM));
+            }
+            if !self.has_savers(leader, census) {
                 self.kill(now, spawner);
             } else if is_hurried {
                 say(&format!("what is left of {} is killed", self.order.task));
@@ -167,9 +218,10 @@ impl Worker {
             }
         }
         if let Some((_, signal)) = self.deadline.filter(|(at, _)| *at <= now) {
-            self.ask_to_end(signal);
-            self.kills = self.kills.saturating_add(u32::from(signal == Signal::KILL));
-            self.kill_at(now + KILL_GRACE);
+            self.ask_to_end(signal, census);
+            let is_kill = signal == Signal::KILL;
+            self.kills = self.kills.saturating_add(u32::from(is_kill));
+            self.kill_at(now.saturating_add(if is_kill { KILL_GRACE } else { stop_grace }));
         }
     }
 }

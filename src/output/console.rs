@@ -31,10 +31,8 @@ const PLAIN_INTERVAL: Duration = Duration::from_secs(5);
 const CAPACITY: usize = 4096;
 const ERASE_LINE: &str = "\r\x1b[K";
 
-static STDERR: Mutex<Screen> = Mutex::new(Screen {
-    shows_progress: false,
-});
-static STDOUT: Mutex<()> = Mutex::new(());
+static STDERR: Mutex<Screen> = Mutex::new(Screen::BLANK);
+static STDOUT: Mutex<Screen> = Mutex::new(Screen::BLANK);
 static STREAMS_ARE_ONE: LazyLock<bool> =
     LazyLock::new(|| identity(io::stdout().as_fd()) == identity(io::stderr().as_fd()));
 
@@ -81,11 +79,31 @@ fn write_all(stream: impl AsFd, mut bytes: &[u8]) {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// A task's line that has been begun, and not ended.
+#[derive(Clone, Copy)]
+pub struct OpenLine {
+    pub writer: u64,
+    /// It redraws itself with carriage returns.
+    pub is_bar: bool,
+}
+
 struct Screen {
     shows_progress: bool,
+    open: Option<OpenLine>,
 }
 
 impl Screen {
+    const BLANK: Screen = Screen {
+        shows_progress: false,
+        open: None,
+    };
+
     fn erase_progress(&mut self) {
         if std::mem::take(&mut self.shows_progress) {
             write_all(io::stderr(), ERASE_LINE.as_bytes());
@@ -93,24 +111,20 @@ impl Screen {
     }
 }
 
-/// Writes whole lines, and waits for the reader.
-pub fn write_stderr(lines: &[u8]) {
-    let mut screen = STDERR.lock();
-    screen.erase_progress();
-    write_all(io::stderr(), lines);
-}
-
-/// Writes whole lines, and waits for the reader. That holds up standard error only if it is the same.
-pub fn write_stdout(lines: &[u8]) {
-    if *STREAMS_ARE_ONE {
-        return write_stderr(lines);
+/// Writes what `render` makes of the stream's open line, and waits for the reader.
+/// Standard output holds up standard error only if it is the same.
+pub fn write_output(stream: Stream, render: impl FnOnce(&mut Option<OpenLine>) -> Vec<u8>) {
+    if stream == Stream::Stderr || *STREAMS_ARE_ONE {
+        let mut screen = STDERR.lock();
+        screen.erase_progress();
+        return write_all(io::stderr(), &render(&mut screen.open));
     }
     // The lines may yet reach the same terminal, as through `tee`.
     if let Some(mut screen) = STDERR.try_lock() {
         screen.erase_progress();
     }
-    let _turn = STDOUT.lock();
-    write_all(io::stdout(), lines);
+    let mut screen = STDOUT.lock();
+    write_all(io::stdout(), &render(&mut screen.open));
 }
 
 enum Message {
@@ -126,11 +140,19 @@ impl Message {
 
     fn write(self) {
         match self {
-            Message::Lines(lines) => write_stderr(&lines),
+            Message::Lines(lines) => write_output(Stream::Stderr, |open| {
+                match open.take_if(|_| !lines.is_empty()) {
+                    Some(_) => [b"\n", &*lines].concat(),
+                    None => lines,
+                }
+            }),
             Message::Progress(line) => {
                 let mut screen = STDERR.lock();
-                write_all(io::stderr(), format!("\r{line}\x1b[K").as_bytes());
-                screen.shows_progress = true;
+                // It would overwrite a task's prompt or bar.
+                if screen.open.is_none() {
+                    write_all(io::stderr(), format!("\r{line}\x1b[K").as_bytes());
+                    screen.shows_progress = true;
+                }
             }
         }
     }

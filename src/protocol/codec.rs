@@ -229,6 +229,22 @@ macro_rules! record {
             }
         }
     };
+    ($name:ident: $($field:ident),+; if some: $last:ident; left out: $unsent:ident) => {
+        impl $crate::protocol::Wire for $name {
+            fn put(&self, out: &mut Vec<u8>) {
+                $($crate::protocol::Wire::put(&self.$field, out);)+
+                self.$last.iter().for_each(|last| $crate::protocol::Wire::put(last, out));
+            }
+
+            fn take(input: &mut &[u8]) -> $crate::Result<$name> {
+                Ok($name {
+                    $($field: $crate::protocol::Wire::take(input)?,)+
+                    $last: (!input.is_empty()).then(|| $crate::protocol::Wire::take(input)).transpose()?,
+                    $unsent: Default::default(),
+                })
+            }
+        }
+    };
     ($name:ident: $($field:ident),+ $(; left out: $($unsent:ident),+)?) => {
         impl $crate::protocol::Wire for $name {
             fn put(&self, out: &mut Vec<u8>) {

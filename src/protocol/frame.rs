@@ -43,9 +43,9 @@ pub fn small_frame(message: &impl Wire) -> Vec<u8> {
 
 /// How many keys the fields of a call list, found without decoding them.
 pub fn listed_keys(fields: &[u8]) -> usize {
-    // The sequence number, the tag of `GetMany`, `SetMany` or `Contains`, and the length of its list.
+    // The sequence number, the tag of a request that begins with its keys, and the length of its list.
     match fields.get(8..13) {
-        Some([0x27 | 0x28 | 0x2d, count @ ..]) => {
+        Some([0x27 | 0x28 | 0x2d | 0x39, count @ ..]) => {
             (BigEndian::read_u32(count) as usize).min(fields.len() / 4)
         }
         _ => 0,

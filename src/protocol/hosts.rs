@@ -30,9 +30,11 @@ pub struct Policy {
     pub torch: bool,
     /// The job has only the host that holds the coordinator, so nothing is said of hosts.
     pub(crate) is_standalone: bool,
+    /// A launcher in the coordinator's process says each root cause, so the log need not.
+    pub(crate) is_launchers: bool,
 }
 record!(Policy: min_hosts, max_hosts, settle, max_restarts, connect_timeout, preempt_grace, preempt_status, torch;
-    left out: is_standalone);
+    left out: is_standalone, is_launchers);
 
 impl Policy {
     /// The defaults, for a job on so many hosts.
@@ -47,6 +49,7 @@ impl Policy {
             preempt_status: Some(75),
             torch: false,
             is_standalone: false,
+            is_launchers: false,
         }
     }
 }
@@ -59,18 +62,20 @@ pub struct Offer {
     pub name: String,
     /// How many tasks it runs.
     pub tasks: usize,
-    /// Its rank in a launcher. Hosts that enter the job together are ordered by it, and then by arrival.
+    /// Its rank in a launcher. Hosts that enter the job together are ordered by it, and then by name.
     pub order: Option<usize>,
     /// Whether the coordinator lives in its process, so that its signals are for the whole job.
     pub holds_coordinator: bool,
     /// The job that it was cut off from, if it comes again. It then enters no other.
     pub job: Option<u64>,
+    /// Where the other hosts reach it, if not at the address from which it reaches the coordinator.
+    pub ip: Option<IpAddr>,
     /// Its tasks by job, if it has said. They travel beside the offer.
     pub(crate) jobs: Vec<(String, usize)>,
     /// Which job it means to join, if it has said. This travels with them.
     pub(crate) identity: Option<JobIdentity>,
 }
-record!(Offer: name, tasks, order, holds_coordinator, job; left out: jobs, identity);
+record!(Offer: name, tasks, order, holds_coordinator, job; left out: ip, jobs, identity);
 
 /// What tells one job from another, on a coordinator whose token both have.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,6 +96,7 @@ impl Offer {
             order: None,
             holds_coordinator: false,
             job: None,
+            ip: None,
             jobs: Vec::new(),
             identity: None,
         }
@@ -178,12 +184,19 @@ pub enum Report {
         /// The rank and the pid of each.
         pids: Vec<(usize, u32)>,
     },
+    /// Its tasks were written for torchrun. They heed no notice but SIGTERM, and have left the job when they exit with 0.
+    Torch {
+        /// torchrun's name for what they do, within which they have ranks too.
+        role: String,
+        /// The address at which it reaches the coordinator's host, unless through loopback or a relay.
+        coordinators_ip: Option<IpAddr>,
+    },
 }
 choice!(Report, "report":
     0 => Ready { roll_call, port }, 1 => Unfit { roll_call, reason },
     2 => Exited { generation, rank, how, kind }, 3 => Idle { generation },
     4 => Stopped { generation, output }, 5 => Terminated, 6 => Interrupted, 7 => HoldsCoordinator,
-    8 => BacksOff { pause }, 9 => Started { generation, pids });
+    8 => BacksOff { pause }, 9 => Started { generation, pids }, 10 => Torch { role, coordinators_ip });
 
 /// What the end of a task's process means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -320,8 +333,22 @@ pub struct Placement {
     pub first_ip: IpAddr,
     /// The free port that rank 0's host has reported.
     pub first_port: u16,
+    /// Set for a host that has reported [`Report::Torch`].
+    pub role: Option<RolePlace>,
 }
-record!(Placement: generation, restarts, host_rank, hosts, first_rank, world_size, first_ip, first_port);
+record!(Placement: generation, restarts, host_rank, hosts, first_rank, world_size, first_ip, first_port;
+    left out: role);
+
+/// A host's place among the tasks of its role.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RolePlace {
+    /// How many of them are on the hosts before it.
+    pub first_rank: usize,
+    /// How many there are on all hosts.
+    pub size: usize,
+}
+record!(RolePlace: first_rank, size);
 
 /// How tasks learn that they must checkpoint and exit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -112,6 +112,12 @@ pub enum Request {
         keys: Vec<String>,
         timeout: Option<Duration>,
     },
+    /// As `GetMany`, or without a timeout as `Contains`. But a key also counts as present, with an
+    /// empty value, while the queue of that name has an item.
+    KeysOrQueues {
+        keys: Vec<String>,
+        timeout: Option<Duration>,
+    },
     ListKeys {
         directory: String,
         count_only: bool,
@@ -182,6 +188,8 @@ pub enum Request {
     HostReport {
         report: Report,
     },
+    /// The reply's payload is the host's `RolePlace`, if it has tasks.
+    RolePlace,
     /// The process of the host with this incarnation has died, and so have its tasks.
     HostEnded {
         host: u64,
@@ -227,6 +235,7 @@ choice!(Request, "request":
     0x36 => Reserve { queue, ticket, timeout },
     0x37 => Finish { ticket },
     0x38 => Meet { name, count, who, timeout },
+    0x39 => KeysOrQueues { keys, timeout },
     0x40 => Status { json },
     0x41 => Abort { message },
     0x42 => Preempt,
@@ -238,6 +247,7 @@ choice!(Request, "request":
     0x52 => HostReport { report },
     0x53 => EnlistJobs { offer, ip, jobs, identity },
     0x54 => HostEnded { host },
+    0x55 => RolePlace,
 );
 
 impl Request {
@@ -258,7 +268,9 @@ impl Request {
     pub fn is_bulk(&self) -> bool {
         use Request::*;
         match self {
-            GetMany { keys, .. } | Contains { keys, .. } => keys.len() > 64,
+            GetMany { keys, .. } | Contains { keys, .. } | KeysOrQueues { keys, .. } => {
+                keys.len() > 64
+            }
             SetMany { entries } => entries.len() > 64,
             _ => matches!(
                 self,
@@ -286,6 +298,7 @@ impl Request {
                 | Get { .. }
                 | GetMany { .. }
                 | Contains { .. }
+                | KeysOrQueues { .. }
                 | Pop { .. }
                 | Reserve { .. }
                 | NextChanges
@@ -322,6 +335,7 @@ impl Request {
                 | ListKeys { .. }
                 | GetMany { .. }
                 | Contains { .. }
+                | KeysOrQueues { .. }
                 | QueueLength { .. }
                 | LockHolder { .. }
                 | Status { .. }

@@ -79,6 +79,7 @@ fn log(event: &Event, config: &Config) {
             crate::logging::info!("the generation is over")
         }
         Event::Ended(Ok(())) => crate::logging::info!("every task has shut down"),
+        Event::Ended(Err(_)) if config.hosts.as_ref().is_some_and(|it| it.is_launchers) => {}
         Event::Ended(Err(cause)) => crate::logging::error!("the cluster has failed: {cause}"),
         Event::Lost(cause) => crate::logging::warn!("a recoverable task has failed: {cause}"),
         Event::Replaced { task, .. } => crate::logging::info!("{task} has been replaced"),

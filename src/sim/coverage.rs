@@ -129,6 +129,7 @@ const REPLIES: &[ReplyCase] = &[
     ("a set of many", gets!(SetMany { .. }, Done(_))),
     ("a push", gets!(Push { .. }, Done(_))),
     ("a pop that times out", fails!(Pop { .. }, DeadlineExceeded)),
+    ("a wait that a queue ends", gets!(KeysOrQueues { .. }, Parts(_))),
     ("a reserved item", gets!(Reserve { .. }, Done(_))),
     ("a finished item", gets!(Finish { .. }, Done(_))),
     ("a reserved item that was dropped", fails!(Finish { .. }, Aborted)),

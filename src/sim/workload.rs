@@ -236,6 +236,10 @@ impl Workload {
             if self.one_in(3) {
                 return (Request::Push { queue }, self.item());
             }
+            if self.one_in(8) {
+                let (keys, timeout) = (vec![queue], Some(timeout));
+                return (Request::KeysOrQueues { keys, timeout }, Vec::new());
+            }
             return (Request::Pop { queue, timeout }, Vec::new());
         }
         // Others often meet, so that barriers fill while some of their waiters are cut off.

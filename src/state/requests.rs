@@ -149,6 +149,7 @@ impl State {
                 self.serve_host(|hosts, context| hosts.take_report(context, call.client, report))?;
                 Ok(Step::Done(Answer::done()))
             }
+            Request::RolePlace => self.serve_host(|hosts, _| Ok(hosts.role_place(call.client))),
             Request::HostEnded { host } => {
                 let hosts = self.hosts.as_mut().ok_or_else(takes_no_hosts)?;
                 hosts.take_end_of(now, host);

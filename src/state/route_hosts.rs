@@ -76,6 +76,9 @@ impl State {
             Decision::Lose { rank, cause } => {
                 self.decide(|membership, context| membership.lose(context, rank, cause));
             }
+            Decision::Leave { rank } => {
+                self.decide(|membership, context| membership.let_leave(context, rank));
+            }
             Decision::ShowProcess { rank, pid } => self.show_process(rank, pid),
             Decision::Probe(client) => self.probe(client),
             Decision::Close => {

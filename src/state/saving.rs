@@ -327,6 +327,7 @@ impl State {
         state.now = counts.now;
         // They come after the pops, which get them only when their clients are back.
         state.store.restore_items(&mut records)?;
+        state.store.serve_gets_of_queues();
         let known_entries = state.history.last_id();
         state.record(kind, Subject::default(), message);
         state.finish_recording(known_entries);

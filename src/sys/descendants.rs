@@ -1,6 +1,5 @@
 //! Everything that this process has started, at any depth and in whatever process group.
 
-use std::collections::HashMap;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{self, ExitStatus};
 use std::time::Duration;
@@ -8,7 +7,7 @@ use std::{io, thread};
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 
-use super::processes;
+use super::family::Processes;
 
 /// Keeps a process among the descendants when its parent ends.
 pub fn adopt_orphans() -> io::Result<()> {
@@ -25,16 +24,9 @@ pub fn signal(pid: u32, signal: Signal) {
 
 /// Parents get it before their children, so that a shell does not go on to its next line.
 pub fn signal_all(which: Signal) {
-    let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
-    for pid in processes::all() {
-        if let Some(stat) = processes::stat(pid) {
-            children.entry(stat.parent).or_default().push(pid);
-        }
-    }
-    let mut found = children.remove(&process::id()).unwrap_or_default();
-    while let Some(pid) = found.pop() {
+    let own = process::id();
+    for pid in Processes::read().below(|_, stat| stat.parent == own) {
         signal(pid, which);
-        found.extend(children.remove(&pid).unwrap_or_default());
     }
 }
 

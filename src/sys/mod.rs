@@ -6,6 +6,10 @@ mod cgroup;
 pub mod descendants;
 #[cfg(feature = "cli")]
 pub mod descriptors;
+#[cfg(feature = "cli")]
+pub mod family;
+#[cfg(feature = "cli")]
+pub mod gpus;
 pub mod memory;
 pub mod mounts;
 pub mod private;

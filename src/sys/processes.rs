@@ -31,11 +31,11 @@ pub struct Stat {
     /// False for one that only waits to be reaped.
     pub is_alive: bool,
     pub parent: u32,
-    pub group: u32,
+    pub session: u32,
 }
 
 pub fn stat(pid: u32) -> Option<Stat> {
-    // It reads `PID (NAME) STATE PARENT GROUP ...`, where the name may hold anything.
+    // It reads `PID (NAME) STATE PARENT GROUP SESSION ...`, where the name may hold anything.
     let stat = read(pid, "stat")?;
     let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
     let fields = Vec::from_iter(fields.split(' '));
@@ -45,6 +45,6 @@ pub fn stat(pid: u32) -> Option<Stat> {
         name: name.to_owned(),
         is_alive: !matches!(fields[0], "Z" | "X") || has_threads,
         parent: fields[1].parse().ok()?,
-        group: fields[2].parse().ok()?,
+        session: fields[3].parse().ok()?,
     })
 }

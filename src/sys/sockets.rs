@@ -1,10 +1,16 @@
 //! The TCP sockets of this network namespace.
 
 use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use rustix::process::geteuid;
 
 /// How `/proc/net/tcp` writes states.
+const ESTABLISHED: &str = "01";
 const CONNECTING: &str = "02";
 const LISTENING: &str = "0A";
+/// It writes 127.0.0.1 as this number, at the end of an address.
+const LOOPBACK: u32 = u32::from_ne_bytes([127, 0, 0, 1]);
 
 /// `is_meant` gets each socket's columns.
 fn any(is_meant: impl Fn(&[&str]) -> bool) -> bool {
@@ -45,4 +51,17 @@ pub fn has_had_clients(port: u16) -> bool {
         [_, local, remote, ..] => local.ends_with(&suffix) || remote.ends_with(&suffix),
         _ => false,
     })
+}
+
+/// Whether this user has the socket that is connected from one port of 127.0.0.1 to another.
+pub fn is_own(from: SocketAddr, to: u16) -> bool {
+    let [from_end, to_end] = [from.port(), to].map(|port| format!("{LOOPBACK:08X}:{port:04X}"));
+    let user = geteuid().as_raw().to_string();
+    // A socket that its process has closed shows root as its owner, and no inode.
+    let is_meant = |socket: &[&str]| {
+        matches!(socket, [_, local, remote, ESTABLISHED, _, _, _, owner, _, inode, ..]
+            if local.ends_with(&from_end) && remote.ends_with(&to_end) && *owner == user && *inode != "0")
+    };
+    // The kernel may skip a line while other sockets come and go.
+    from.ip() == Ipv4Addr::LOCALHOST && (0..3).any(|_| any(is_meant))
 }

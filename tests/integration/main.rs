@@ -71,10 +71,17 @@ mod slow_links;
 #[cfg(all(feature = "cli", feature = "state-dir"))]
 mod state_dir;
 mod status_text;
+#[cfg(feature = "cli")]
+mod stopping;
 mod store;
 #[cfg(feature = "cli")]
 mod supervising;
 #[cfg(feature = "cli")]
 mod system_limits;
+mod tcpstore;
+#[cfg(feature = "cli")]
+mod terminal;
 #[cfg(all(feature = "cli", feature = "tls"))]
 mod tls;
+#[cfg(feature = "cli")]
+mod torchrun;

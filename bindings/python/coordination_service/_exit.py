@@ -28,7 +28,7 @@ def install_hooks() -> None:
     atexit.register(lambda: _native._prepare_exit(getattr(sys, "last_value", None)))
 
     if "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process() is not None:
-        _end_agents_before_bare_exit()
+        end_agents_before_bare_exit()
 
 
 def is_cleaning_up() -> bool:
@@ -38,19 +38,26 @@ def is_cleaning_up() -> bool:
     return handled not in (None, (None, None, None))
 
 
+def handles_signals() -> bool:
+    """Whether the program has a handler of its own for a signal that asks it to end."""
+    handlers = map(signal.getsignal, (signal.SIGTERM, signal.SIGINT))
+    return any(callable(handler) and handler is not signal.default_int_handler for handler in handlers)
+
+
 def flush_output() -> None:
     with suppress(Exception):
         sys.stdout.flush()
 
 
-def _end_agents_before_bare_exit() -> None:
-    """A process that `multiprocessing` has forked ends through `os._exit`, which runs no other hook."""
-    bare_exit = os._exit
+def end_agents_before_bare_exit() -> None:
+    """`os._exit` runs no other hook. `multiprocessing` ends its children so, and scripts skip a slow clean-up."""
+    bare_exit, pid = os._exit, os.getpid()
 
     def exit_after_agents(status: int) -> NoReturn:
         try:
-            _drop_signal_handlers()
-            status = _native._end_agents(status)
+            if os.getpid() == pid:
+                _drop_signal_handlers()
+                status = _native._end_agents(status)
         finally:
             bare_exit(status)
 

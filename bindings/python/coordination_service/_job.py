@@ -8,11 +8,18 @@ from ._native import Agent, _share_agent
 
 # Where the agent has connected, if a variable or a URL said so.
 _address: str | None = None
+# The process that has it.
+_pid: int | None = None
+
+
+def agent_in_use() -> Agent | None:
+    """The agent that `process_agent` has returned in this process, if any."""
+    return _share_agent() if _pid == os.getpid() else None
 
 
 def process_agent(connect_timeout: timedelta | None = None, overrides: Mapping[str, str] | None = None) -> Agent:
     """Connects if need be, as though the environment had `overrides`. From then on, a failure ends the process."""
-    global _address
+    global _address, _pid
     usual = os.environ.get("COORDINATOR_ADDRESS")
     address = (overrides or {}).get("COORDINATOR_ADDRESS", usual)
     agent = _share_agent()
@@ -22,5 +29,6 @@ def process_agent(connect_timeout: timedelta | None = None, overrides: Mapping[s
         _address = address
     if address not in (_address, usual):
         raise ValueError(f"this process is already {agent.task} of another job, so it cannot join the one at {address}")
+    _pid = os.getpid()
     agent.check()
     return agent

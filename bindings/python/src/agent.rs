@@ -83,6 +83,7 @@ impl Agent {
         if shared::is_in_use(py, &self.0) {
             return Ok(());
         }
+        py.detach(crate::tcpstore::drain());
         let outcome = blocking(py, || departure(&self.0));
         if self.0.state() == AgentState::ShutDown {
             release_agent(py, &self.0);
@@ -127,7 +128,7 @@ fn handle_failure(cause: &Error, callback: Option<&Py<PyAny>>, exits: bool, task
             }
             let _ = thread::Builder::new().spawn_scoped(scope, call);
         }
-        exit_after(task.cloned(), cause);
+        exit_after(task.cloned(), cause, false);
     });
 }
 

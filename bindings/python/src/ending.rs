@@ -3,7 +3,6 @@
 //! Python frees objects at times that say nothing of success, so an agent or a coordinator lives
 //! until it is ended. Those that are left end in C's `exit`, where at last the status is known.
 
-use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -14,6 +13,8 @@ use pyo3::prelude::*;
 
 use crate::errors::as_report;
 use crate::interpreter::{close_to_visitors, is_exiting, visit, wake_main_thread};
+use crate::stderr::{is_under_run, say};
+use crate::tcpstore;
 
 /// How long a task with `exit_on_failure` has to end by itself, and a hosted coordinator to tell the others.
 const GRACE: Duration = Duration::from_millis(500);
@@ -122,7 +123,7 @@ pub fn _end_agents(py: Python<'_>, status: i32) -> i32 {
 pub fn end_agents_at_exit() {
     extern "C" fn handler(status: i32, _: *mut libc::c_void) {
         if KEEPER.load(SeqCst) != process::id() {
-            return;
+            return tcpstore::drain()();
         }
         let left = std::mem::take(&mut *living());
         let new_status = end(left, status);
@@ -146,6 +147,9 @@ fn end(left: Living, status: i32) -> i32 {
     let is_clean = _is_clean_status(status);
     let report = (!is_clean).then(|| left.last_error.unwrap_or(exit));
     let mut new_status = status;
+    if is_clean {
+        tcpstore::drain()();
+    }
     // The agents of one process may wait for each other, so each has a thread.
     let mut threads = Vec::new();
     for (agent, departure) in left.agents {
@@ -182,7 +186,15 @@ fn end_agent(agent: &Agent, departure: Departure, report: Option<Error>) -> bool
 }
 
 /// Ends the process after a failure, although its main thread may be blocked and hold the GIL.
-pub fn exit_after(task: Option<TaskId>, cause: &Error) {
+///
+/// A framework's script knows nothing of the failure, and under `run` may save when its signal comes.
+pub fn exit_after(task: Option<TaskId>, cause: &Error, is_for_framework: bool) {
+    let may_get_signal = is_for_framework && is_under_run();
+    let longest = env::var("COORDINATOR_STOP_GRACE")
+        .ok()
+        .and_then(|it| it.parse().ok());
+    // `run` kills it first, unless `run` has gone.
+    let longest = Duration::from_secs(longest.unwrap_or(0)).saturating_add(CLEAN_UP_GRACE);
     let is_culprit = cause.is_reported() && cause.origin() == task.as_ref();
     let name = task.map_or("this task".to_owned(), |task| task.to_string());
     let line = format!("{name} ends, because the job has failed: {cause}");
@@ -191,14 +203,16 @@ pub fn exit_after(task: Option<TaskId>, cause: &Error) {
     let for_thread = is_cleaning_up.clone();
     // Each of these can block, on a full pipe or on the GIL, and the exit must not wait for that.
     let _ = thread::Builder::new().spawn(move || {
-        if !is_culprit {
+        if !is_culprit && !may_get_signal {
             say(&line);
         }
         loop {
             visit(|py| {
                 let hooks = py.import("coordination_service._exit")?;
                 let is_cleaning_up = hooks.call_method0("is_cleaning_up")?.is_truthy()?;
-                for_thread.store(is_cleaning_up, SeqCst);
+                let may_save =
+                    may_get_signal && hooks.call_method0("handles_signals")?.is_truthy()?;
+                for_thread.store(is_cleaning_up || may_save, SeqCst);
                 if !is_cleaning_up {
                     // `run` sends its signal just as the failure starts threads here, and a starting thread can take it.
                     wake_main_thread();
@@ -209,7 +223,7 @@ pub fn exit_after(task: Option<TaskId>, cause: &Error) {
         }
     });
     let mut deadline = began + if is_culprit { CULPRITS_GRACE } else { GRACE };
-    while Instant::now() < deadline.min(began + CLEAN_UP_GRACE) {
+    while Instant::now() < deadline && began.elapsed() < longest {
         thread::sleep(LOOK_INTERVAL);
         // An interpreter that is exiting cannot be asked, and has left every handler.
         if is_cleaning_up.load(SeqCst) && !is_exiting() {
@@ -217,10 +231,6 @@ pub fn exit_after(task: Option<TaskId>, cause: &Error) {
         }
     }
     exit_now(1);
-}
-
-fn say(line: &str) {
-    let _ = io::stderr().write_all(format!("coordination_service: {line}\n").as_bytes());
 }
 
 fn exit_now(status: i32) -> ! {

@@ -19,7 +19,9 @@ mod pending;
 mod records;
 mod section;
 mod shared;
+mod stderr;
 mod store;
+mod tcpstore;
 mod watch;
 
 use std::ffi::OsString;
@@ -55,6 +57,7 @@ mod _native {
         section::Section,
         shared::_share_agent,
         store::Store,
+        tcpstore::_serve_tcpstore,
         viewer_key,
         watch::Watch,
     };

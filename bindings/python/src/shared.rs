@@ -68,7 +68,7 @@ pub fn _share_agent(py: Python<'_>) -> PyResult<Option<crate::agent::Agent>> {
     let (errors, task) = (agent.errors(), agent.task().clone());
     thread::Builder::new().spawn(move || {
         if let Ok(cause) = errors.recv() {
-            exit_after(Some(task), &cause);
+            exit_after(Some(task), &cause, true);
         }
     })?;
     release_agent(py, &agent);

@@ -20,7 +20,7 @@ use crate::watch::Watch;
 /// Keys are paths, so `/a//b/` is `a/b`. Values are `bytes`, and a `str` is stored as UTF-8.
 /// Any number of threads may use one store.
 #[pyclass(frozen, module = "coordination_service")]
-pub struct Store(DroppedWithoutGil<service::Store>);
+pub struct Store(pub DroppedWithoutGil<service::Store>);
 
 impl Store {
     pub fn new(store: service::Store) -> Store {

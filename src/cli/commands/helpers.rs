@@ -6,10 +6,14 @@ use std::path::PathBuf;
 use clap::Args;
 
 use crate::cli::exit::{Failure, Outcome};
-use crate::launcher::guard::{become_program, reaper};
+use crate::launcher::guard::{Separation, become_program, reaper};
 
 #[derive(Args)]
 pub struct Child {
+    #[arg(long)]
+    session: bool,
+    #[arg(long)]
+    cpu: Vec<usize>,
     parent: u32,
     #[arg(last = true, required = true)]
     program: Vec<OsString>,
@@ -17,7 +21,11 @@ pub struct Child {
 
 impl Child {
     pub fn run(self) -> Outcome {
-        become_program(self.parent, &self.program)
+        let separation = Separation {
+            has_session: self.session,
+            cpus: self.cpu,
+        };
+        become_program(self.parent, &self.program, &separation)
             .map_err(|fault| Failure::Failed(fault.message().to_owned()))
     }
 }

@@ -14,7 +14,7 @@ use rustix::process::{Signal, WaitOptions, setsid, wait};
 use super::{LOOK_INTERVAL, LOST, stdin};
 use crate::cli::exit::{Failure, Outcome};
 use crate::clock::since_boot as now;
-use crate::launcher::guard::{Message, tied_child};
+use crate::launcher::guard::{Message, Separation, tied_child};
 use crate::output::console;
 use crate::sys::descendants;
 use crate::sys::signals;
@@ -64,7 +64,7 @@ impl Guard {
         }
         let mut status = None;
         if !term.time_left().is_zero() {
-            let command = tied_child(own_command, &self.command)?
+            let command = tied_child(own_command, &self.command, &Separation::default())?
                 .stdin(stdin)
                 .spawn()?;
             // What stops or kills the whole job must not reach this process.

@@ -1,48 +1,76 @@
-//! `-n gpu`: how many GPUs this host's tasks can use.
+//! `-n gpu`: how many GPUs this host's tasks can use, counted as PyTorch counts them.
 
-use std::path::Path;
-use std::{env, fs};
+use std::env;
 
-/// Schedulers give a job its share of a host's GPUs through these.
-const VARIABLES: [&str; 3] = [
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-];
+use crate::sys::gpus;
 
+const CUDA: &str = "CUDA_VISIBLE_DEVICES";
+const HIP: &str = "HIP_VISIBLE_DEVICES";
+const ROCR: &str = "ROCR_VISIBLE_DEVICES";
+
+/// Where the devices cannot be counted, as under WSL, the variables are believed.
 pub fn count() -> Result<usize, String> {
-    for name in VARIABLES {
-        if let Ok(list) = env::var(name) {
-            return match listed(&list) {
-                0 => Err(format!("{name} leaves this host no GPU")),
-                count => Ok(count),
-            };
+    let variable = |name| Some((name, env::var(name).ok()?));
+    let (devices, lists) = match gpus::nvidia() {
+        Some(devices) => (Some(devices), vec![variable(CUDA)]),
+        // ROCm applies its own list first, and HIP's numbers count within that.
+        None => (
+            gpus::amd(),
+            vec![
+                variable(ROCR),
+                variable(HIP).or(variable(CUDA).filter(|_| variable(ROCR).is_none())),
+            ],
+        ),
+    };
+    let mut count = devices;
+    for (name, list) in lists.into_iter().flatten() {
+        count = Some(listed(&list, count.unwrap_or(usize::MAX)));
+        if count == Some(0) {
+            return Err(format!("{name} leaves this host no GPU"));
         }
     }
-    match device_files(Path::new("/dev")) {
-        0 => Err(format!(
-            "no GPU was found: there is no /dev/nvidia0 or the like, and none of {} is set",
-            VARIABLES.join(", ")
-        )),
-        count => Ok(count),
+    count.filter(|count| *count > 0).ok_or(format!(
+        "no GPU was found: no /dev/nvidia0 or ROCm device can be opened, and none of {CUDA}, {HIP} and {ROCR} names one"
+    ))
+}
+
+/// The list ends at the first entry that names no device, such as -1. One that names a device twice is void.
+fn listed(list: &str, devices: usize) -> usize {
+    let mut seen = Vec::new();
+    for entry in list.split(',').map(str::trim) {
+        // A process can use only one slice of a GPU.
+        if entry.starts_with("MIG-") {
+            return seen.len().max(1);
+        }
+        if seen.contains(&entry) {
+            return 0;
+        }
+        if !entry.starts_with("GPU-") && !entry.parse().is_ok_and(|number: usize| number < devices)
+        {
+            break;
+        }
+        seen.push(entry);
     }
+    seen.len().min(devices)
 }
 
-/// CUDA stops at the first entry that names no device, such as -1.
-fn listed(list: &str) -> usize {
-    let is_device = |entry: &&str| {
-        entry.parse::<u32>().is_ok() || entry.starts_with("GPU-") || entry.starts_with("MIG-")
-    };
-    list.split(',').map(str::trim).take_while(is_device).count()
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// A container has the files of only its own GPUs, under their numbers on the host.
-fn device_files(directory: &Path) -> usize {
-    let files = fs::read_dir(directory).into_iter().flatten().flatten();
-    let is_gpu = |file: &fs::DirEntry| {
-        let name = file.file_name();
-        let number = name.to_str().and_then(|name| name.strip_prefix("nvidia"));
-        number.is_some_and(|number| number.parse::<u32>().is_ok())
-    };
-    files.filter(is_gpu).count()
+    #[test]
+    fn a_list_counts_up_to_its_first_entry_that_is_no_device() {
+        for (list, count) in [
+            ("0,1,2,3,4,5", 4),
+            ("3, 1", 2),
+            ("1,7,2", 1),
+            ("0,0", 0),
+            ("0,-1,1", 1),
+            ("", 0),
+            ("GPU-a,GPU-b", 2),
+            ("MIG-a,MIG-b", 1),
+        ] {
+            assert_eq!(listed(list, 4), count, "{list}");
+        }
+    }
 }

@@ -11,7 +11,9 @@ use crate::hosts::Policy;
 
 #[derive(Args, Clone)]
 pub struct JobSettings {
-    /// After a failure, start all tasks again, up to K times or `unlimited`; in a recoverable job, only the dead one [default: 0]
+    /// Restart after up to K failures, or `unlimited` [default: 0]
+    ///
+    /// All tasks start again, or in a recoverable job only the dead one.
     #[arg(long, value_name = "K", value_parser = restarts)]
     max_restarts: Option<u64>,
     /// After SIGTERM, how long the tasks have to checkpoint and exit [default: 30s]
@@ -47,7 +49,7 @@ fn exit_code(text: &str) -> Result<u8, String> {
     }
 }
 
-fn host_range(text: &str) -> Result<(usize, usize), String> {
+pub fn host_range(text: &str) -> Result<(usize, usize), String> {
     let (min, max) = text.split_once(':').unwrap_or((text, text));
     match (count(min), count(max)) {
         (Ok(min @ 1..), Ok(max)) if min <= max => Ok((min, max)),

@@ -1,6 +1,6 @@
 //! The groups of flags that several commands share.
 
-mod gpus;
+pub mod gpus;
 pub mod history;
 pub mod job;
 pub mod settings;

@@ -60,7 +60,9 @@ fn assignment(text: &str) -> Result<(String, String), String> {
 #[derive(Args)]
 #[group(required = true, multiple = true)]
 struct Cluster {
-    /// The number of tasks, in a job named worker; `gpu` for one a GPU; or several jobs, as ps=2,worker=6
+    /// The number of tasks, or `gpu` for one a GPU
+    ///
+    /// They are of a job named worker. Write several jobs as ps=2,worker=6.
     #[arg(short = 'n', long, value_name = "N", value_parser = job_sizes)]
     tasks: Option<String>,
     /// A job and its number of tasks; may be repeated

@@ -12,10 +12,12 @@ use std::io;
 use std::os::unix::process::{CommandExt, parent_id};
 use std::process::{self, Command};
 
-use rustix::process::Signal;
+use rustix::process::{Signal, setsid};
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 pub use self::message::Message;
 use crate::error::{Result, error};
+use crate::sys::family::MARK;
 use crate::sys::signals;
 
 /// Environment variables, each with its value.
@@ -33,17 +35,43 @@ pub fn helper(own_command: &[OsString], subcommand: &str) -> io::Result<Command>
     Ok(command)
 }
 
+/// How a program is set apart from the process that starts it.
+#[derive(Default)]
+pub struct Separation {
+    /// It leads a session, so that it can read the terminal but gets no signal from it.
+    pub has_session: bool,
+    /// The only processors that it may use, unless there are none.
+    pub cpus: Vec<usize>,
+}
+
 /// A program that dies with this process. Spawn it on the main thread, since the kernel ties it to the thread that does.
-pub fn tied_child(own_command: &[OsString], program: &[OsString]) -> io::Result<Command> {
+pub fn tied_child(
+    own_command: &[OsString],
+    program: &[OsString],
+    separation: &Separation,
+) -> io::Result<Command> {
     let mut command = helper(own_command, "internal-child")?;
     command
+        .args(separation.has_session.then_some("--session"))
+        .args(separation.cpus.iter().map(|cpu| format!("--cpu={cpu}")))
         .args([&process::id().to_string(), "--"])
         .args(program);
     Ok(command)
 }
 
 /// What the helper of [`tied_child`] does. It returns only if it fails.
-pub fn become_program(parent: u32, program: &[OsString]) -> Result<()> {
+pub fn become_program(parent: u32, program: &[OsString], separation: &Separation) -> Result<()> {
+    let mut command = Command::new(&program[0]);
+    if separation.has_session {
+        setsid().map_err(io::Error::from)?;
+        command.env(MARK, format!("{parent}/{}", process::id()));
+    }
+    if !separation.cpus.is_empty() {
+        let mut cpus = CpuSet::new();
+        let known = separation.cpus.iter().filter(|cpu| **cpu < CpuSet::MAX_CPU);
+        known.for_each(|cpu| cpus.set(*cpu));
+        sched_setaffinity(None, &cpus).map_err(io::Error::from)?;
+    }
     #[cfg(target_os = "linux")]
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
         .map_err(io::Error::from)?;
@@ -54,7 +82,7 @@ pub fn become_program(parent: u32, program: &[OsString]) -> Result<()> {
         ));
     }
     signals::unblock_all()?;
-    let cause = Command::new(&program[0]).args(&program[1..]).exec();
+    let cause = command.args(&program[1..]).exec();
     Err(error!(
         Unavailable,
         "cannot run {}: {cause}",

@@ -1,4 +1,4 @@
-//! The reaper: a helper that kills every task's process group when its pipe from `run` closes.
+//! The reaper: a helper that kills every task, and all that it has started, when its pipe from `run` closes.
 //!
 //! When a host's lease runs out, it pauses them, and kills them if no renewal follows. It does that
 //! even while `run` is stopped. If `run` dies, it tells the coordinator once the tasks have, so that the
@@ -9,15 +9,14 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
 use std::os::fd::AsFd;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, parent_id};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
-use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::{Message, Variables, helper};
 use crate::Store;
@@ -26,7 +25,8 @@ use crate::hosts::Host;
 use crate::launcher::clock::{Clock, POLL_INTERVAL};
 use crate::limits::HEARTBEAT_TIMEOUT;
 use crate::server::predecessor::mark_end_of_run;
-use crate::sys::{processes, signals};
+use crate::sys::family::{Processes, marked_leader};
+use crate::sys::{descendants, signals};
 
 /// For each step of telling the coordinator that the tasks have ended.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -36,20 +36,55 @@ fn group_of(leader: u32) -> Option<Pid> {
     Pid::from_raw(i32::try_from(leader).ok().filter(|leader| *leader > 1)?)
 }
 
-pub fn signal_group(leader: u32, signal: Signal) {
-    if let Some(group) = group_of(leader) {
-        let _ = kill_process_group(group, signal);
+/// Returns whether the group has any process.
+pub fn signal_group(leader: u32, signal: Signal) -> bool {
+    group_of(leader).is_some_and(|group| kill_process_group(group, signal).is_ok())
+}
+
+/// The same for a leader that has not been reaped, and may have yet to make its group.
+pub fn signal_running(leader: u32, signal: Signal) {
+    if !signal_group(leader, signal) {
+        descendants::signal(leader, signal);
     }
 }
 
 fn signal_groups(leaders: &BTreeSet<u32>, signal: Signal) {
     for leader in leaders {
-        signal_group(*leader, signal);
+        signal_running(*leader, signal);
     }
 }
 
-pub fn group_is_empty(leader: u32) -> bool {
-    group_of(leader).is_none_or(|group| test_kill_process_group(group) == Err(Errno::SRCH))
+/// The reaper's view of the tasks.
+struct Families {
+    launcher: u32,
+    leaders: BTreeSet<u32>,
+}
+
+impl Families {
+    /// Reaches also the processes that have left their groups. Returns whether there was any at all.
+    fn signal(&self, signal: Signal) -> bool {
+        // These come first, since finding the others takes a while.
+        signal_groups(&self.leaders, signal);
+        let found = Processes::read().below(|pid, stat| {
+            self.leaders.contains(&stat.session) || marked_leader(pid, self.launcher).is_some()
+        });
+        found
+            .iter()
+            .for_each(|pid| descendants::signal(*pid, signal));
+        !found.is_empty()
+    }
+
+    /// Returns false if a process outlives SIGKILL.
+    fn kill(&self) -> bool {
+        let began = Instant::now();
+        while self.signal(Signal::KILL) {
+            if began.elapsed() > PATIENCE {
+                return false;
+            }
+            thread::sleep(Duration::from_millis(5));
+        }
+        true
+    }
 }
 
 /// The end that `run` holds.
@@ -151,6 +186,11 @@ impl Reaper {
         is_unguarded
     }
 
+    /// Whether a process leads a group that has yet to be cleared up.
+    pub fn watches(&self, leader: u32) -> bool {
+        self.groups.contains(&leader)
+    }
+
     /// Gives it an order.
     pub fn send(&mut self, message: Message) {
         match message {
@@ -177,38 +217,39 @@ impl Drop for Reaper {
 pub fn serve(leftovers: Vec<PathBuf>) -> crate::Result<()> {
     // A scheduler may send SIGTERM to every process of the job, long before SIGKILL.
     signals::block_all()?;
-    let mut groups = BTreeSet::new();
+    let (launcher, leaders) = (parent_id(), BTreeSet::new());
+    let mut tasks = Families { launcher, leaders };
     let mut lease = Lease::Endless;
     let (mut enlisted, mut has_died) = (None, true);
     let mut input = BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?));
     loop {
         if input.buffer().is_empty() {
-            lease.keep_until_readable(input.get_ref(), &groups);
+            lease.keep_until_readable(input.get_ref(), &tasks);
         }
         let has_lapsed = matches!(lease, Lease::Lapsed { .. });
         match Message::receive(&mut input) {
             Message::Add(group) => {
-                groups.insert(group);
+                tasks.leaders.insert(group);
                 if has_lapsed {
-                    signal_group(group, Signal::STOP);
+                    signal_running(group, Signal::STOP);
                 }
             }
-            Message::Remove(group) => _ = groups.remove(&group),
+            Message::Remove(group) => _ = tasks.leaders.remove(&group),
             // A renewal that was long in the pipe is none.
             Message::RunUntil { end, .. } if has_lapsed && end <= since_boot() => {}
             Message::RunUntil { end, longest_pause } => {
                 if has_lapsed {
-                    signal_groups(&groups, Signal::CONT);
+                    tasks.signal(Signal::CONT);
                 }
                 lease = Lease::Valid { end, longest_pause };
             }
-            Message::Signal(signal) => signal_groups(&groups, signal),
+            Message::Signal(signal) => _ = tasks.signal(signal),
             Message::Enlisted { host, address } => enlisted = Some((host, address)),
             Message::Leaving => has_died = false,
             Message::End => break,
         }
     }
-    signal_groups(&groups, Signal::KILL);
+    signal_groups(&tasks.leaders, Signal::KILL);
     // A host that has given no address held the coordinator.
     if has_died && enlisted.is_none() {
         mark_end_of_run(HEARTBEAT_TIMEOUT);
@@ -216,29 +257,15 @@ pub fn serve(leftovers: Vec<PathBuf>) -> crate::Result<()> {
     for path in leftovers {
         let _ = fs::remove_file(path);
     }
-    if let Some((host, address)) = enlisted.filter(|_| has_died)
-        && await_end(&groups)
+    if has_died
+        && tasks.kill()
+        && let Some((host, address)) = enlisted
     {
         let builder = Store::builder(address).with_env()?;
         let builder = builder.connect_timeout(PATIENCE).request_timeout(PATIENCE);
         Host::confirm_end(&builder.connect()?, host)?;
     }
     Ok(())
-}
-
-/// Returns false if a process of these groups outlives SIGKILL.
-fn await_end(groups: &BTreeSet<u32>) -> bool {
-    let began = Instant::now();
-    // Nobody may ever reap them, so an empty group is too much to wait for.
-    let is_alive =
-        |pid| processes::stat(pid).is_some_and(|it| it.is_alive && groups.contains(&it.group));
-    while processes::all().any(is_alive) {
-        if began.elapsed() > PATIENCE {
-            return false;
-        }
-        thread::sleep(Duration::from_millis(5));
-    }
-    true
 }
 
 /// How long the reaper lets the tasks run.
@@ -258,7 +285,7 @@ enum Lease {
 
 impl Lease {
     /// A poll does not count a suspend of the host, so each is kept short.
-    fn keep_until_readable(&mut self, input: &File, groups: &BTreeSet<u32>) {
+    fn keep_until_readable(&mut self, input: &File, tasks: &Families) {
         loop {
             let time_left = match self {
                 Lease::Endless => return,
@@ -269,23 +296,23 @@ impl Lease {
                 return;
             }
             if time_left.is_zero() {
-                self.expire(groups);
+                self.expire(tasks);
             }
         }
     }
 
-    fn expire(&mut self, groups: &BTreeSet<u32>) {
+    fn expire(&mut self, tasks: &Families) {
         match self {
             Lease::Valid { longest_pause, .. } => {
-                signal_groups(groups, Signal::STOP);
+                tasks.signal(Signal::STOP);
                 let (clock, kill_at) = (Clock::start(), *longest_pause);
                 *self = Lease::Lapsed { clock, kill_at };
             }
             Lease::Lapsed { kill_at, .. } => {
                 *kill_at = Duration::MAX;
-                if !groups.is_empty() {
+                if !tasks.leaders.is_empty() {
                     let _ = io::stdout().write_all(b"killed\n");
-                    signal_groups(groups, Signal::KILL);
+                    tasks.signal(Signal::KILL);
                 }
             }
             Lease::Endless => {}

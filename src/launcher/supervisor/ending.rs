@@ -24,7 +24,15 @@ impl Supervisor {
                 tasks.warn_if_none_joined();
             }
         }
+        let is_shown = end
+            .failure
+            .as_ref()
+            .is_some_and(|it| self.has_shown_culprit(it));
         self.kill_processes();
+        // A finished job may leave a daemon on purpose. Any other is likely to be run here again.
+        if end.status != 0 {
+            self.setup.spawner.kill_strays(Duration::from_millis(100));
+        }
         self.connection.host.leave();
         self.progress = Default::default();
         if let Role::Holder(holder) = &mut self.setup.role {
@@ -38,7 +46,7 @@ impl Supervisor {
         self.setup.spawner.end_output();
         let is_whole = self.wait_until(Self::output_has_ended, Duration::MAX, &mut patience);
 
-        self.say_last_lines(&end);
+        self.say_last_lines(&end, is_shown);
         if !is_whole {
             say("the rest of the tasks' output was dropped, as nobody read it");
             patience = Some(PATIENCE);
@@ -77,7 +85,7 @@ impl Supervisor {
         true
     }
 
-    fn say_last_lines(&self, end: &End) {
+    fn say_last_lines(&self, end: &End, has_shown_culprit: bool) {
         self.restarts.say();
         if let Some(holder) = self.setup.role.holder()
             && let Some(straggler) = holder.coordinator.status().stragglers.first()
@@ -86,7 +94,7 @@ impl Supervisor {
         }
         match (&end.failure, &end.note) {
             (Some(failure), note) if end.status == 1 => {
-                let cause = summary::introduce(failure);
+                let cause = summary::introduce(failure, has_shown_culprit);
                 let note = note.as_ref().map_or(String::new(), |it| format!("; {it}"));
                 say(&format!("the job failed: {cause}{note}"));
             }

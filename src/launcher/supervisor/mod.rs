@@ -20,6 +20,7 @@ use super::restart_log::RestartLog;
 use super::role::Role;
 use super::setup::Setup;
 use super::tasks::Tasks;
+use super::torch;
 use crate::hosts::{self, Order, Policy, Report};
 use crate::output::console::{self, Progress, say};
 use crate::protocol::backoff::Backoff;
@@ -130,6 +131,7 @@ pub fn supervise(mut setup: Setup, on_policy: impl FnOnce(&Policy)) -> Result<u8
         backoff: Backoff::default(),
         restarts: RestartLog::default(),
     };
+    supervisor.introduce_tasks();
     loop {
         if let Some(end) = supervisor.step() {
             return Ok(supervisor.finish(end));
@@ -148,6 +150,29 @@ impl Supervisor {
 
     fn has_processes(&self) -> bool {
         self.tasks.as_ref().is_some_and(Tasks::has_processes)
+    }
+
+    fn has_shown_culprit(&self, failure: &hosts::Failure) -> bool {
+        let both = self.tasks.as_ref().zip(failure.cause.origin());
+        both.is_some_and(|(tasks, culprit)| tasks.has_shown(culprit))
+    }
+
+    fn runs_torch(&self) -> bool {
+        self.setup.torch || self.policy().torch
+    }
+
+    /// Says what the offer could not. Call it after enlisting, before any other report.
+    fn introduce_tasks(&self) {
+        if self.runs_torch() {
+            let role = torch::role(self.setup.torchrun.as_deref()).to_owned();
+            let host = &self.connection.host;
+            let ip = host.coordinator_address().ip().to_canonical();
+            let coordinators_ip = (!host.is_relayed() && !ip.is_loopback()).then_some(ip);
+            self.connection.report(Report::Torch {
+                role,
+                coordinators_ip,
+            });
+        }
     }
 
     fn step(&mut self) -> Option<End> {
@@ -302,6 +327,7 @@ impl Supervisor {
             Ok(connection) => self.connection = connection,
             Err(cause) => return Some(End::lost(&cause)),
         }
+        self.introduce_tasks();
         // What the reaper has done meanwhile was to tasks that are gone.
         self.setup.spawner.reaper.has_killed_tasks();
         self.lease = Lease::Valid;

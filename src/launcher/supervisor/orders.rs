@@ -17,6 +17,8 @@ use crate::protocol::backoff::describe_pause;
 
 /// A wait that is over sooner is not worth its note.
 const NOTE_DELAY: Duration = Duration::from_millis(500);
+/// The root cause is said when the tasks have stopped, unless that takes longer than this.
+const STOP_NOTE_DELAY: Duration = Duration::from_secs(3);
 
 impl Supervisor {
     pub(super) fn handle_order(&mut self, order: Order) -> Option<End> {
@@ -60,6 +62,10 @@ impl Supervisor {
                 interrupts,
             } => {
                 self.failed_at.get_or_insert(now);
+                self.note = Some((
+                    format!("the tasks are stopping, after {cause}"),
+                    now + STOP_NOTE_DELAY,
+                ));
                 let signal = match self.asked {
                     Asked::Interruption(signal) => signal,
                     _ => Signal::INT,
@@ -98,7 +104,7 @@ impl Supervisor {
 
     /// Says why the job restarts, and returns how long it should wait first.
     fn note_restart(&mut self, now: Duration, failure: &Failure) -> Duration {
-        let cause = summary::introduce(failure);
+        let cause = summary::introduce(failure, self.has_shown_culprit(failure));
         let count = restart_count(failure.restarts, self.policy().max_restarts);
         say(&format!("{count}, after {cause}"));
         let failed_at = self.failed_at.take().unwrap_or(now);
@@ -153,10 +159,21 @@ impl Supervisor {
         if let Some(status) = policy.preempt_status {
             variables.push(("COORDINATOR_PREEMPT_STATUS", status.to_string()));
         }
-        let new_torch = || Torch::new(policy.max_restarts, self.setup.torch_run_id.clone());
-        let torch =
-            (self.setup.torch || policy.torch).then(|| earlier_torch.unwrap_or_else(new_torch));
-        self.tasks = Some(Tasks::new(placement, policy, torch, variables, tasks.len()));
+        let stop_grace = self.setup.stop_grace;
+        variables.push(("COORDINATOR_STOP_GRACE", stop_grace.as_secs().to_string()));
+        let (run_id, torchrun) = (self.setup.torch_run_id.clone(), self.setup.torchrun.clone());
+        let new_torch = || Torch::new(policy.max_restarts, run_id, torchrun);
+        let torch = self
+            .runs_torch()
+            .then(|| earlier_torch.unwrap_or_else(new_torch));
+        self.tasks = Some(Tasks::new(
+            placement,
+            policy,
+            stop_grace,
+            torch,
+            variables,
+            tasks.len(),
+        ));
         self.backoff.note_start(self.clock.read());
     }
 

@@ -82,6 +82,7 @@ fn offer(random: &mut Random) -> Offer {
         name: text(random),
         tasks,
         order: any(random, &[None, Some(0), Some(u32::MAX as usize)]),
+        ip: None,
         holds_coordinator: one_in(random, 4),
         job: any(random, &[None, None, None, Some(1)]),
         jobs: any(random, &jobs),

@@ -48,6 +48,7 @@ pub enum Wait {
     Key(String, View),
     Keys(Vec<String>, View),
     Presence(Vec<String>, View),
+    KeysOrQueues(Vec<String>, View),
     /// With the client and the ticket, if it only reserves.
     Pop(String, View, Option<(ClientId, u64)>),
     /// A barrier's name and count.
@@ -65,6 +66,7 @@ pub fn is_read(request: &Request) -> bool {
             | GetMany { .. }
             | TryGet { .. }
             | Contains { .. }
+            | KeysOrQueues { .. }
             | List { .. }
             | ListKeys { .. }
             | QueueLength { .. }
@@ -216,6 +218,14 @@ impl Model {
                     None => Outcome::Number(self.store.contains(&keys?, view).into()),
                 }
             }
+            Request::KeysOrQueues { keys, timeout } => {
+                let keys: Result<Vec<_>> = keys.iter().map(|key| self.key(key)).collect();
+                let wait = Wait::KeysOrQueues(keys?, view);
+                match timeout {
+                    Some(timeout) => return self.get(call, wait, *timeout),
+                    None => Outcome::Number(self.store.satisfy(&wait).is_some().into()),
+                }
+            }
             Request::TryGet { key } => {
                 Outcome::Done(self.store.value(&self.key(key)?, view).ok_or(NotFound)?)
             }
@@ -302,6 +312,7 @@ impl Model {
             | Request::EnlistJobs { .. }
             | Request::NextOrder
             | Request::HostReport { .. }
+            | Request::RolePlace
             | Request::HostEnded { .. } => unreachable!("hosts have a simulation of their own"),
             Request::WatchHistory => unreachable!("the model does not predict the history's words"),
             Request::Preempt => {

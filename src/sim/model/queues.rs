@@ -22,7 +22,7 @@ pub struct Item {
 }
 
 impl Item {
-    fn can_be_taken(&self, queue: &str, view: View) -> bool {
+    pub fn can_be_taken(&self, queue: &str, view: View) -> bool {
         self.queue == queue && view.may_take(self.generation) && self.reserved_by.is_none()
     }
 }
@@ -104,6 +104,7 @@ impl Model {
                 ..item
             });
             self.serve_pops(|_| true);
+            self.serve_gets();
         }
     }
 
@@ -118,6 +119,7 @@ impl Model {
             reserved_by: None,
         });
         self.serve_pops(|_| true);
+        self.serve_gets();
         Ok(Outcome::done())
     }
 

@@ -52,6 +52,7 @@ impl Model {
             Wait::Key(_, view)
             | Wait::Keys(_, view)
             | Wait::Presence(_, view)
+            | Wait::KeysOrQueues(_, view)
             | Wait::Pop(_, view, _) => {
                 *view = present;
                 self.restore_presets(present.oldest);

@@ -109,12 +109,20 @@ impl Store {
     }
 
     /// The outcome of a get, if all its keys are present.
-    fn satisfy(&self, wait: &Wait) -> Option<Outcome> {
+    pub fn satisfy(&self, wait: &Wait) -> Option<Outcome> {
         match wait {
             Wait::Key(key, view) => self.value(key, *view).map(Outcome::Done),
             Wait::Keys(keys, view) => {
                 let values: Option<_> = keys.iter().map(|key| self.value(key, *view)).collect();
                 values.map(Outcome::Parts)
+            }
+            Wait::KeysOrQueues(keys, view) => {
+                let has_item = |queue| self.items.iter().any(|it| it.can_be_taken(queue, *view));
+                let values = keys.iter().map(|key| {
+                    self.value(key, *view)
+                        .or(has_item(key).then(|| Value::new([])))
+                });
+                values.collect::<Option<_>>().map(Outcome::Parts)
             }
             Wait::Presence(keys, view) => self.contains(keys, *view).then_some(Outcome::Number(1)),
             _ => None,
@@ -258,6 +266,7 @@ impl Model {
                 item.generation = next;
             }
         }
+        self.serve_gets();
     }
 
     /// The last generation in which a write lives. Before it joins, a task writes for the next.

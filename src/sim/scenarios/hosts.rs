@@ -110,6 +110,10 @@ impl Host {
                 generation,
                 output: vec![format!("output of {}", self.name)],
             },
+            ["torch"] => Report::Torch {
+                role: "default".into(),
+                coordinators_ip: None,
+            },
             ["sigterm"] => Report::Terminated,
             ["ctrl-c"] => Report::Interrupted,
             ["takes-over"] => Report::HoldsCoordinator,

@@ -159,6 +159,7 @@ fn host(old: Host1) -> Host {
         is_dismissed: old.is_dismissed,
         next_order: old.next_order,
         waiting_call: None,
+        torch_role: None,
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::describe::names;
-use super::placement::{Slot, Slots, place};
+use super::placement::{Slot, Slots, name_order, place};
 use super::stage::{Gathering, Run, Stage};
 use super::table::{Fitness, Host, Part, Progress, SUSPECT_FAILURES};
 use super::{Context, Decision, Hosts};
@@ -212,7 +212,9 @@ impl Hosts {
     }
 
     fn open(&mut self, context: Context<'_>, mut chosen: Vec<ClientId>) {
-        chosen.sort_by_key(|client| self.table.get(*client).map(|host| host.seniority));
+        // Not by arrival, so that a host has the same ranks each time, and finds its shards on its own disk.
+        let order = |host: &Host| (host.seniority.0, name_order(&host.name), host.name.clone());
+        chosen.sort_by_cached_key(|client| self.table.get(*client).map(order));
         let slot = |client| {
             let host = self.table.get(client)?;
             Some(Slot {
@@ -257,17 +259,16 @@ impl Hosts {
                 progress,
             });
             if let Fitness::Ready { port } = host.fitness {
+                // The coordinator's own host cannot tell from its connection where the others reach it.
+                if let Some(ip) = self.own_ip.filter(|_| host.ip.is_loopback()) {
+                    host.ip = ip;
+                }
                 first.get_or_insert((host.ip, port));
             }
         }
         let Some((first_ip, first_port)) = first else {
             unreachable!("a generation has at least one host, and all are ready");
         };
-        // Behind a relay, a host cannot tell from its own connection where the coordinator's host is.
-        let first_ip = self
-            .own_ip
-            .filter(|_| first_ip.is_loopback())
-            .unwrap_or(first_ip);
         self.stage = Stage::Running(Box::new(Run::new(context.now, first_ip, first_port)));
         self.order_members_to_run(context);
         self.tell_those_left_out(earlier);

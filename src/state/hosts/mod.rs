@@ -31,6 +31,7 @@ mod saved;
 mod saving;
 mod stage;
 mod table;
+mod torch;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -76,6 +77,8 @@ pub enum Decision {
     Fail { cause: Error, rank: Option<u32> },
     /// A recoverable task has lost its process, and the generation goes on.
     Lose { rank: u32, cause: Error },
+    /// A member's process has exited well without a word, which counts as leaving.
+    Leave { rank: u32 },
     /// Have the status show a task's new process, or with no pid that it has ended.
     ShowProcess { rank: u32, pid: Option<u32> },
     /// Ask a host for a heartbeat, which shows that it has outlived the failure.
@@ -390,6 +393,13 @@ impl Hosts {
             Report::Idle { generation } if generation == self.generation => self.take_idle(client),
             Report::Stopped { generation, output } if generation == self.generation => {
                 self.take_stopped(client, output);
+            }
+            Report::Torch {
+                role,
+                coordinators_ip,
+            } => {
+                self.own_ip = coordinators_ip.or(self.own_ip);
+                self.table.enlisted(client)?.torch_role = Some(clip(role, WORDS_BYTES));
             }
             Report::HoldsCoordinator => {
                 self.table.enlisted(client)?.holds_coordinator = true;

@@ -44,6 +44,7 @@ impl Hosts {
             world_size: layout.size() as usize,
             first_ip: run.first_ip,
             first_port: run.first_port,
+            role: None,
         };
         let order = match host.takes_task_orders {
             true => Order::RunTasks {

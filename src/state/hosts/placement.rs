@@ -108,7 +108,20 @@ impl Slots {
     }
 }
 
-/// Orders `chosen`, which is by seniority.
+/// Sorts names with their numbers in order, so that `n2` comes before `n10`.
+pub fn name_order(name: &str) -> Vec<(usize, Vec<u8>)> {
+    let parts = name
+        .as_bytes()
+        .chunk_by(|one, next| one.is_ascii_digit() == next.is_ascii_digit());
+    let key = |part: &[u8]| {
+        let part = Vec::from_iter(part.iter().copied().skip_while(|byte| *byte == b'0'));
+        let digits = part.iter().filter(|byte| byte.is_ascii_digit()).count();
+        (digits, part)
+    };
+    parts.map(key).collect()
+}
+
+/// Orders `chosen`, which is in the order that a first generation would have.
 ///
 /// Survivors keep their order. Newcomers fill the gaps that others have left, so that survivors
 /// also keep their ranks where the sizes allow it, and the rest go last.
@@ -162,6 +175,12 @@ mod tests {
             jobs: vec![("worker".into(), word[1..].parse().unwrap())],
         };
         words.split(' ').map(slot).collect()
+    }
+
+    #[test]
+    fn numbers_in_names_are_in_order() {
+        let names = ["gpu9", "n1", "n02", "n10", "r2n3", "r2n11", "r10n1"];
+        assert!(names.is_sorted_by_key(|name| name_order(name)));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use super::{Context, Decision, Hosts};
 use crate::error::{Code, Error, Result, error};
 use crate::protocol::Heartbeat;
 use crate::protocol::hosts::{ExitKind, Notice, Order};
-use crate::state::call::{ClientId, Time};
+use crate::state::call::ClientId;
 use crate::state::membership::{Phase, TaskPhase};
 use crate::text::{Printable, counted};
 
@@ -155,6 +155,9 @@ impl Hosts {
         }
         let cause = self.blame_task(context, rank, how, true);
         let has_formed = self.has_formed(context);
+        if matches!(kind, ExitKind::Clean | ExitKind::Preempted) && self.runs_torch(client) {
+            self.decisions.push(Decision::Leave { rank });
+        }
         let Some(run) = self.run_mut() else {
             return Ok(());
         };
@@ -335,8 +338,16 @@ impl Hosts {
             let cause = self.blame_task(context, rank, &format!("{how} before joining"), true);
             return self.fail_task(context, rank, cause);
         }
-        if *context.membership.phase() == Phase::Running && run.notice.is_none() {
-            self.review_size(context.now);
+        let can_be_asked = match self.needs_signal_to_stop() {
+            // Once some tasks have finished, a signal to the rest would only have all run again.
+            true => {
+                run.early_exit.is_none()
+                    && !(self.has_formed(context) && context.membership.has_any_left())
+            }
+            false => *context.membership.phase() == Phase::Running,
+        };
+        if can_be_asked && run.notice.is_none() {
+            self.review_size(context);
         }
     }
 
@@ -357,10 +368,10 @@ impl Hosts {
     }
 
     /// Asks the tasks to stop if the job should have other hosts. It asks once, since they may ignore it.
-    fn review_size(&mut self, now: Time) {
+    fn review_size(&mut self, context: Context<'_>) {
         let Some(run) = self.run() else { return };
         if run.has_drained_host {
-            return self.ask_for_checkpoint();
+            return self.ask_to_change_hosts(context);
         }
         let room = self.policy.max_hosts.saturating_sub(self.slots.all().len());
         let is_waiting = |host: &Host| {
@@ -371,14 +382,21 @@ impl Hosts {
             return;
         }
         let due = self.settled_at(self.slots.all().len() + newcomers);
-        if now < due {
+        if context.now < due {
             return self.review_at(due);
         }
         let newcomers = counted(newcomers, "more host");
         self.note_of_job(format!(
             "there is room for {newcomers}, so the tasks are asked to checkpoint"
         ));
-        self.ask_for_checkpoint();
+        self.ask_to_change_hosts(context);
+    }
+
+    fn ask_to_change_hosts(&mut self, context: Context<'_>) {
+        if !self.needs_signal_to_stop() {
+            return self.ask_for_checkpoint();
+        }
+        self.start_grace(context);
     }
 }
 

@@ -71,10 +71,12 @@ pub struct Host {
     /// An order that it has yet to fetch, or else the call with which it waits for one.
     pub next_order: Option<Order>,
     pub waiting_call: Option<CallId>,
+    /// Set if its tasks were written for torchrun.
+    pub torch_role: Option<String>,
 }
 
 impl Host {
-    fn tasks(&self) -> usize {
+    pub fn tasks(&self) -> usize {
         self.jobs.iter().map(|(_, tasks)| tasks).sum()
     }
 
@@ -116,7 +118,7 @@ choice!(Progress, "progress": 0 => Running, 1 => Idle, 2 => Stopped);
 record!(Part: host_rank, progress);
 // A call that waited for an order is restored from its slot.
 record!(Host: name, jobs, takes_task_orders, ip, holds_coordinator, seniority, fitness, leaving, part, is_dismissed,
-    next_order; left out: waiting_call);
+    next_order; if some: torch_role; left out: waiting_call);
 record!(Record: client, failures, loss, departure);
 
 pub struct HostTable {
@@ -306,6 +308,7 @@ impl HostTable {
             is_dismissed: false,
             next_order: None,
             waiting_call: None,
+            torch_role: None,
         };
         self.hosts.insert(client, host);
         Ok(())

@@ -30,16 +30,24 @@ impl Membership {
     }
 
     pub fn leave(&mut self, context: Context<'_>, caller: &Caller) -> Outcome {
-        let rank = caller.running_rank()?;
+        self.let_leave(context, caller.running_rank()?);
+        Ok(Step::Done(Answer::done()))
+    }
+
+    /// It does nothing unless the task is a member of a running cluster.
+    pub fn let_leave(&mut self, context: Context<'_>, rank: u32) {
+        let (Phase::Running, Some(client)) = (&self.phase, self.tasks[rank].member()) else {
+            return;
+        };
         let name = self.holder_name(rank);
-        self.changes.push(Change::Left {
-            rank,
-            client: caller.call.client,
-            name,
-        });
+        self.changes.push(Change::Left { rank, client, name });
         self.release(context, rank);
         self.go_on_without(context, rank);
-        Ok(Step::Done(Answer::done()))
+    }
+
+    /// Whether some task has ended its work in this generation.
+    pub fn has_any_left(&self) -> bool {
+        (0..self.config.layout.size()).any(|rank| self.tasks[rank].phase == TaskPhase::Left)
     }
 
     /// The caller goes as a task that dies does, but that is no failure.

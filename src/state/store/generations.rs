@@ -60,6 +60,7 @@ impl Store {
     pub fn end_generation(&mut self, may_join_next: impl Fn(ClientId) -> bool) {
         self.keys.carry_over(self.generation + 1, &may_join_next);
         self.queues.carry_over(self.generation + 1, &may_join_next);
+        self.serve_gets_of_queues();
     }
 
     /// Drops what the tasks of earlier generations wrote.

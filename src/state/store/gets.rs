@@ -6,7 +6,8 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::keys::Keys;
-use crate::budget::Charge;
+use super::queues::Queues;
+use crate::budget::{Blob, Charge};
 use crate::error::{Error, Result, error};
 use crate::state::answer::Answer;
 use crate::state::call::{Access, CallId, Completed};
@@ -29,6 +30,15 @@ pub struct Get {
     blocked_on: usize,
     wants: Wants,
     access: Access,
+    /// If it is set, a queue that has an item stands in for the key of its name, with this value.
+    queues_value: Option<Blob>,
+}
+
+/// What a get looks at.
+#[derive(Clone, Copy)]
+pub struct Contents<'a> {
+    pub keys: &'a Keys,
+    pub queues: &'a Queues,
 }
 
 impl Get {
@@ -38,7 +48,24 @@ impl Get {
             blocked_on: 0,
             wants,
             access,
+            queues_value: None,
         }
+    }
+
+    pub fn or_queues(self, value: Blob) -> Get {
+        Get {
+            queues_value: Some(value),
+            ..self
+        }
+    }
+
+    fn find<'a>(&'a self, store: Contents<'a>, key: &str) -> Option<&'a Blob> {
+        let of_queue = || {
+            self.queues_value
+                .as_ref()
+                .filter(|_| store.queues.has_item(key, self.access))
+        };
+        store.keys.get(key, self.access).or_else(of_queue)
     }
 
     /// The memory that it takes while it waits.
@@ -51,19 +78,17 @@ impl Get {
     }
 
     /// The answer, if every key is present at once. Otherwise it moves on to an absent key.
-    pub fn advance(&mut self, store: &Keys) -> Option<Result<Answer>> {
+    pub fn advance(&mut self, store: Contents<'_>) -> Option<Result<Answer>> {
         // Starting where it last stopped keeps a wait for many keys linear.
         let mut order = (self.blocked_on..self.keys.len()).chain(0..self.blocked_on);
-        if let Some(absent) =
-            order.find(|place| store.get(&self.keys[*place], self.access).is_none())
-        {
+        if let Some(absent) = order.find(|place| self.find(store, &self.keys[*place]).is_none()) {
             self.blocked_on = absent;
             return None;
         }
         let mut values = self
             .keys
             .iter()
-            .filter_map(|key| store.get(key, self.access).cloned());
+            .filter_map(|key| self.find(store, key).cloned());
         match self.wants {
             Wants::OneValue => values.next().map(|value| Ok(Answer::value(value))),
             Wants::Values => Some(Answer::parts(values.collect())),
@@ -71,11 +96,11 @@ impl Get {
         }
     }
 
-    pub fn timed_out(&self, store: &Keys, waited: &str) -> Error {
+    pub fn timed_out(&self, store: Contents<'_>, waited: &str) -> Error {
         let absent: Vec<_> = self
             .keys
             .iter()
-            .filter(|key| store.get(key, self.access).is_none())
+            .filter(|key| self.find(store, key).is_none())
             .collect();
         let named: Vec<_> = absent
             .iter()
@@ -124,7 +149,7 @@ impl WaitingGets {
     }
 
     /// Moves on the gets that were filed under a key which has been written.
-    pub fn serve(&mut self, key: &str, store: &Keys, completed: &mut Completed) {
+    pub fn serve(&mut self, key: &str, store: Contents<'_>, completed: &mut Completed) {
         for call in self.by_key.remove(key).unwrap_or_default() {
             let Some((mut get, charge)) = self.by_call.remove(&call) else {
                 continue;
@@ -137,13 +162,13 @@ impl WaitingGets {
     }
 
     #[cfg(test)]
-    pub fn assert_invariants(&self, store: &Keys) {
+    pub fn assert_invariants(&self, store: Contents<'_>) {
         let filed: usize = self.by_key.values().map(BTreeSet::len).sum();
         assert_eq!(filed, self.by_call.len());
         assert!(self.by_key.values().all(|calls| !calls.is_empty()));
         for (call, (get, _)) in &self.by_call {
             assert!(self.by_key[get.absent_key()].contains(call));
-            assert!(store.get(get.absent_key(), get.access).is_none());
+            assert!(get.find(store, get.absent_key()).is_none());
         }
     }
 

@@ -25,6 +25,7 @@ impl Store {
         let is_connected = |client| sessions.is_connected(client);
         self.queues
             .push(queue, item, is_connected, &mut self.completed);
+        self.serve_gets(queue);
         Ok(Answer::done())
     }
 
@@ -93,7 +94,15 @@ impl Store {
                 let is_connected = |client| sessions.is_connected(client);
                 self.queues
                     .push(&queue, item, is_connected, &mut self.completed);
+                self.serve_gets(&queue);
             }
+        }
+    }
+
+    /// Call it when items have come within the reach of waiting gets in any other way than by a push.
+    pub fn serve_gets_of_queues(&mut self) {
+        for queue in self.queues.names() {
+            self.serve_gets(&queue);
         }
     }
 

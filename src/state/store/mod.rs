@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::counted_barriers::CountedBarriers;
-use self::gets::{Get, WaitingGets, Wants};
+use self::gets::{Contents, Get, WaitingGets, Wants};
 use self::keys::Keys;
 use self::queues::Queues;
 use self::watches::{HISTORY, TASKS, Target, Watches};
@@ -112,7 +112,16 @@ impl Store {
                 let mut get = Get::new(self.each_key(&keys)?, Wants::Presence, access);
                 match timeout {
                     Some(timeout) => return self.get(now, caller, get, timeout),
-                    None => Answer::number(get.advance(&self.keys).is_some()),
+                    None => Answer::number(get.advance(self.contents()).is_some()),
+                }
+            }
+            Request::KeysOrQueues { keys, timeout } => {
+                let wants = timeout.map_or(Wants::Presence, |_| Wants::Values);
+                let empty = Payload::new(Vec::new(), &self.budget).keep_anyway();
+                let mut get = Get::new(self.each_key(&keys)?, wants, access).or_queues(empty);
+                match timeout {
+                    Some(timeout) => return self.get(now, caller, get, timeout),
+                    None => Answer::number(get.advance(self.contents()).is_some()),
                 }
             }
             Request::TryGet { key } => {
@@ -232,8 +241,24 @@ impl Store {
         Ok(normalise(path))
     }
 
+    fn contents(&self) -> Contents<'_> {
+        Contents {
+            keys: &self.keys,
+            queues: &self.queues,
+        }
+    }
+
+    /// Moves on the gets that waited for a key or a queue of this name.
+    fn serve_gets(&mut self, name: &str) {
+        let contents = Contents {
+            keys: &self.keys,
+            queues: &self.queues,
+        };
+        self.gets.serve(name, contents, &mut self.completed);
+    }
+
     fn get(&mut self, now: Time, caller: &Caller, mut get: Get, timeout: Duration) -> Outcome {
-        if let Some(answer) = get.advance(&self.keys) {
+        if let Some(answer) = get.advance(self.contents()) {
             return answer.map(Step::Done);
         }
         caller.check_may_wait()?;
@@ -347,8 +372,8 @@ impl Store {
         };
         let waited = show_duration(timeout);
         if let Some(get) = self.gets.remove(call) {
-            self.completed
-                .push((call, get.timed_out(&self.keys, &waited).into()));
+            let error = get.timed_out(self.contents(), &waited);
+            self.completed.push((call, error.into()));
         } else if let Some(error) = self.barriers.time_out(sessions, call, &waited) {
             self.completed.push((call, error.into()));
         } else if let Some(queue) = self.queues.stop_waiting(call) {
@@ -386,7 +411,7 @@ impl Store {
     #[cfg(test)]
     pub fn assert_invariants(&self, sessions: &Sessions) {
         self.keys.assert_invariants();
-        self.gets.assert_invariants(&self.keys);
+        self.gets.assert_invariants(self.contents());
         self.queues
             .assert_invariants(|client| sessions.is_connected(client));
         self.barriers.assert_invariants(sessions);

@@ -92,7 +92,7 @@ impl Store {
 
     pub(super) fn commit(&mut self, key: &str, entry: Entry) {
         self.install(key.into(), entry);
-        self.gets.serve(key, &self.keys, &mut self.completed);
+        self.serve_gets(key);
     }
 
     /// Extends a value that is present, and returns it.
@@ -189,7 +189,7 @@ impl Store {
         }
         // Gets are served only now, so that none sees half of the write.
         for (key, _) in &charged {
-            self.gets.serve(key, &self.keys, &mut self.completed);
+            self.serve_gets(key);
         }
         Ok(Answer::done())
     }

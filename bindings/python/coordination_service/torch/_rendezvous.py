@@ -11,6 +11,7 @@ import torch.distributed as dist
 import coordination_service as service
 
 from .._blame import closing, hold_back_uncaught
+from .._exit import end_agents_before_bare_exit
 from .._job import process_agent
 from ._store import Store
 
@@ -103,6 +104,7 @@ def _watch_for_the_end(agent: service.Agent) -> None:
     """Covers the three ways in which a task stops communicating: destroying the group, raising, and exiting."""
     hold_back_uncaught(lambda error: closing(agent, "failing", error))
     atexit.register(closing, agent, "exiting")
+    end_agents_before_bare_exit()
 
     # `destroy_process_group` calls this first, and may itself have been imported by name already.
     torchs_shutdown = getattr(dist.ProcessGroup, "shutdown", None)

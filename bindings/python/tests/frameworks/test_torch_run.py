@@ -1,12 +1,13 @@
 """Unchanged PyTorch scripts, as real processes on gloo. Importing torch is slow, so cases share a job."""
 
 import re
+import subprocess
 import sys
 from pathlib import Path
 
 import coordination_service as service
 import pytest
-from jobs import as_open_mpi, environment, run, script, together
+from jobs import COORDINATOR, LIMIT, as_open_mpi, environment, run, script, together
 
 EXAMPLE = Path(__file__).parents[4] / "examples" / "ddp.py"
 
@@ -68,6 +69,8 @@ def test_the_example_trains_and_names_its_exception() -> None:
     ended = run("--torch -n 2", [sys.executable, str(EXAMPLE), "--fail", "1"])
     assert ended.status == 1
     assert re.search(r"job failed: \w+: worker:1 .*ValueError: bad batch$", ended.last_line), ended.output
+    # Once in the rank's own traceback, and once as the root cause.
+    assert ended.output.count("ValueError: bad batch") == 2, ended.output
 
 
 def test_what_training_scripts_do(tmp_path: Path) -> None:
@@ -140,8 +143,6 @@ def test_each_kind_of_failure_is_blamed_on_its_rank_and_restarted(tmp_path: Path
     assert len(restarts) == len(causes), ended.output
     for line, cause in zip(restarts, causes.values(), strict=True):
         assert re.match(rf"\w+: worker:1 .*{cause}", line), ended.output
-    # The rank that was blocked in a collective has said why it ends.
-    assert re.search(r"worker:0 ends, .*worker:1 .*sent no heartbeat", ended.output), ended.output
     assert ended.status == 0 and ended.output.count("recovered with 2") == 2, ended.output
 
 
@@ -262,3 +263,78 @@ def test_a_script_can_save_after_ctrl_c(tmp_path: Path) -> None:
     """
     ended = run("--torch -n 1", script(tmp_path, PRELUDE, body))
     assert ended.status == 1 and "] saved" in ended.output, ended.output
+
+
+def test_what_torchrun_scripts_expect_of_their_launcher(tmp_path: Path) -> None:
+    body = """
+    import ctypes, subprocess
+
+    rank, master = int(os.environ["RANK"]), (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    if sys.argv[1:] == ["child"]:
+        print("a child read", dist.TCPStore(*master).get("of 1"), "and is", os.environ["WORLD_SIZE"])
+        sys.exit()
+    if sys.argv[1:] == ["inner"]:
+        dist.init_process_group("gloo")
+        print("an inner job of", total(), is_on_our_store())
+        sys.exit()
+
+    dist.init_process_group("gloo", init_method="tcp://%s:%d" % master, rank=rank, world_size=2)
+    assert is_on_our_store() and total() == 2
+    dist.TCPStore(*master, is_master=rank == 0).set(f"of {rank}", "shared")
+    # This call holds the GIL until it has its reply.
+    assert dist.distributed_c10d._get_default_store().queue_len("none") == 0
+    destroy_process_group()
+    if rank == 0:
+        subprocess.run([sys.executable, __file__, "child"], check=True)
+        subprocess.run([sys.executable, "-m", "torch.distributed.run", "--standalone", __file__, "inner"], check=True)
+    # As a library's own code may, this goes round every hook.
+    ctypes.CDLL(None)._exit(0)
+    """
+    ended = run("--torch -n 2", script(tmp_path, PRELUDE, body))
+    assert ended.status == 0, ended.output
+    assert "a child read b'shared' and is 2" in ended.output and "an inner job of 1 False" in ended.output
+
+
+def test_a_bare_exit_is_no_failure_under_another_launcher(tmp_path: Path) -> None:
+    body = """
+    dist.init_process_group("gloo", init_method="coordinator://")
+    store = dist.distributed_c10d._get_default_store()
+    total()
+    if dist.get_rank() == 1:
+        store.set("last", "word")
+        os._exit(0)
+    time.sleep(2)
+    assert store.get("last") == b"word"
+    """
+    ended = as_open_mpi(2, script(tmp_path, PRELUDE, body))
+    assert [each.status for each in ended] == [0, 0], ended
+
+
+def test_a_survivor_saves_with_its_loader_after_its_peer_is_killed(tmp_path: Path) -> None:
+    body = """
+    dist.init_process_group("gloo")
+    notices = []
+    signal.signal(signal.SIGTERM, lambda *_: notices.append(1))
+    batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1))
+    next(batches), total()
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    while not notices:
+        time.sleep(0.01)
+    time.sleep(3)
+    print("saved after", [next(batches) for _ in range(9)][-1].item())
+    """
+    ended = run("--torch -n 2", script(tmp_path, PRELUDE, body))
+    assert "saved after 9" in ended.output and "worker:1" in ended.last_line, ended.output
+
+
+def test_a_breakpoint_on_one_rank_reads_a_pipe(tmp_path: Path) -> None:
+    body = """
+    dist.init_process_group("gloo")
+    answer = 40 + dist.get_rank()
+    dist.breakpoint(1)
+    """
+    command = [COORDINATOR, "torchrun", "--nproc-per-node", "2", script(tmp_path, PRELUDE, body)[1]]
+    typed = "up\np answer + 1000\nc\n"
+    ended = subprocess.run(command, input=typed, env=environment(), capture_output=True, text=True, timeout=LIMIT)
+    assert ended.returncode == 0 and "1041" in ended.stdout, ended

@@ -1,7 +1,9 @@
 """`coordination_service.torch.Store` beside a real TCPStore."""
 
 import gc
+import os
 import random
+import subprocess
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -62,7 +64,7 @@ def outcome(store: dist.Store, call: str, arguments: tuple[Any, ...]) -> Any:
     return sorted(result) if call == "list_keys" else result
 
 
-def random_call(rng: random.Random, reference: dist.Store, is_direct: bool) -> tuple[str, tuple[Any, ...]]:
+def random_call(rng: random.Random, reference: dist.Store) -> tuple[str, tuple[Any, ...]]:
     key, value, queue = rng.choice(KEYS), rng.choice(VALUES), rng.choice(QUEUES)
     keys = rng.choices(KEYS, k=rng.randrange(4))
     current = reference.get(key) if reference.check([key]) else None
@@ -81,15 +83,14 @@ def random_call(rng: random.Random, reference: dist.Store, is_direct: bool) -> t
     # On other text, TCPStore drops the connection.
     if current is None or (current.removeprefix(b"-").isdigit() and len(current) < 15):
         calls += [("add", (key, rng.randint(-1000, 1000)))] * 2
-    if is_direct:
-        calls += [
-            ("list_keys", ()),
-            ("queue_push", (queue, value)),
-            ("queue_pop", (queue, rng.random() < 0.5)),
-            ("queue_len", (queue,)),
-            (rng.choice(["check", "wait"]), ([queue, *keys[:1]],)),
-            ("delete_key", (queue,)),
-        ]
+    calls += [
+        ("list_keys", ()),
+        ("queue_push", (queue, value)),
+        ("queue_pop", (queue, rng.random() < 0.5)),
+        ("queue_len", (queue,)),
+        (rng.choice(["check", "wait"]), ([queue, *keys[:1]],)),
+        ("delete_key", (queue,)),
+    ]
     return rng.choice(calls)
 
 
@@ -105,7 +106,7 @@ def test_random_calls_get_the_answers_of_tcpstore(ours: Store, theirs: dist.Stor
     rng = random.Random(seed)
     subject, reference = reach(ours), reach(theirs)
     for step in range(1200):
-        call, arguments = random_call(rng, reference, reach is directly)
+        call, arguments = random_call(rng, reference)
         # Only a call that cannot succeed gets a short timeout, so a slow machine changes no answer. TCPStore is only
         # asked whether it would block, since a timeout of its own can take seconds longer than it was given.
         if would_block(reference, call, arguments):
@@ -134,19 +135,12 @@ def test_a_timeout_names_its_length_and_the_key(either: dist.Store, reach: Reach
 
 # With a negative timeout, TCPStore hangs.
 @pytest.mark.parametrize(("whose", "seconds"), [("theirs", 0), ("ours", 0), ("ours", -1)])
-def test_no_time_means_no_wait(request: pytest.FixtureRequest, whose: str, seconds: int) -> None:
-    store = request.getfixturevalue(whose)
-    store.set_timeout(timedelta(seconds=seconds))
+def test_no_time_means_no_wait(hub: service.Coordinator, theirs: dist.Store, whose: str, seconds: int) -> None:
+    theirs.set_timeout(timedelta(0))
+    store = theirs if whose == "theirs" else Store(hub.store(), timedelta(seconds=seconds))
     for call, argument in [("get", "k"), ("multi_get", ["k"]), ("wait", ["k"]), ("queue_pop", "k")]:
         with pytest.raises(dist.DistStoreError, match="wait timeout"):
             getattr(store, call)(argument)
-
-
-def test_what_is_present_needs_no_time(ours: Store) -> None:
-    ours.set_timeout(timedelta(0))
-    ours.set("key", "value")
-    ours.wait(["key"])
-    assert ours.get("key") == b"value"
 
 
 def test_a_wait_lasts_its_whole_timeout(ours: Store) -> None:
@@ -236,13 +230,16 @@ def test_wrong_arguments_are_refused(either: dist.Store) -> None:
 
 
 @both_ways
-def test_a_refused_add_leaves_the_value(ours: Store, reach: Reach) -> None:
-    store = reach(ours)
-    for value in (b"12abc", str(2**63 - 1).encode()):
-        store.set("key", value)
-        with pytest.raises(dist.DistStoreError):
-            store.add("key", 1)
-        assert store.get("key") == value
+@pytest.mark.parametrize("value", [b"12abc", str(2**63 - 1).encode()])
+def test_a_refused_add_says_why_and_leaves_the_value(
+    ours: Store, reach: Reach, value: bytes, capfd: pytest.CaptureFixture[str]
+) -> None:
+    store, other = reach(ours), reach(ours.clone())
+    store.set("key", value)
+    with pytest.raises(dist.DistNetworkError):
+        store.add("key", 1)
+    assert "a call to the store has failed" in capfd.readouterr().err
+    assert other.get("key") == value
 
 
 def test_scopes_keep_stores_apart(hub: service.Coordinator) -> None:
@@ -258,16 +255,24 @@ def test_a_lost_coordinator_is_a_network_error(hub: service.Coordinator, ours: S
         waiting = pool.submit(store.wait, ["absent"])
         hub.stop()
         assert isinstance(waiting.exception(), dist.DistNetworkError)
-    with pytest.raises(dist.DistNetworkError) as caught:
-        store.set("key", "value")
-    assert isinstance(caught.value.__cause__, service.Error)
+    with pytest.raises(dist.DistNetworkError):
+        store.get("key")
 
 
-def test_a_cluster_that_failed_by_a_timeout_is_no_timeout_of_the_store() -> None:
+def test_a_cluster_that_failed_by_a_timeout_is_no_timeout_of_the_store(capfd: pytest.CaptureFixture[str]) -> None:
     with service.Coordinator(tasks=1, heartbeat_timeout=2) as hub:
         agent = service.Agent(hub.address, 0).connect()
-        with agent.section("stuck", 0.01), pytest.raises(dist.DistNetworkError, match="stuck"):
+        with agent.section("stuck", 0.01), pytest.raises(dist.DistNetworkError):
             Store(agent.store()).wait(["absent"], PATIENT)
+    assert "stuck" in capfd.readouterr().err
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can be another user")
+def test_another_user_is_not_served(ours: Store) -> None:
+    ping = "exec 3<>/dev/tcp/127.0.0.1/$0; printf '\\rping' >&3; head -c4 <&3"
+    command = ["bash", "-c", ping, str(ours.port)]
+    for user, answer in [(0, b"ping"), (65534, b"")]:
+        assert subprocess.run(command, user=user, capture_output=True, timeout=60).stdout == answer
 
 
 @both_ways

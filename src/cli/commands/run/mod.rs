@@ -4,21 +4,25 @@ mod advertisement;
 mod site;
 
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::thread;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use clap::Args;
+use rustix::io::Errno;
 
 use self::advertisement::Advertisement;
 use self::site::Site;
 use crate::cli::exit::{Failure, Outcome};
 use crate::cli::options::history::HistorySettings;
 use crate::cli::options::job::JobSettings;
-use crate::cli::options::settings::{DEFAULT_ADDRESS, Settings};
+use crate::cli::options::settings::{DEFAULT_ADDRESS, Settings, duration};
 use crate::cli::options::tls;
 use crate::environment::{CERTIFICATE_VARIABLES, Vars};
 use crate::hosts::{Offer, Policy};
+use crate::launcher::torchrun::Torchrun;
 use crate::launcher::{
     self, Enlister, Holder, Role, Setup, Spawner, Standby, TokenFile, Variables,
 };
@@ -28,35 +32,80 @@ use crate::protocol::hosts::JobIdentity;
 use crate::protocol::token::{Token, generate_token};
 use crate::sys::descriptors;
 use crate::text::{Printable, read_line_file, show_duration};
-use crate::{Code, Store};
+use crate::{Code, Error, Store};
 
 /// How long the coordinator that has a state directory may take to load it.
 const LONGEST_LOAD: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
-#[command(after_help = "SIGTERM is passed on as a preemption notice. Ctrl-C stops everything.")]
+#[command(
+    after_help = "SIGTERM is a preemption notice, and Ctrl-C stops everything. --help shows all options."
+)]
 pub struct Run {
-    /// Run a script that was written for torchrun: set torchrun's variables, and move `env://` to our store
+    /// Run a script that was written for torchrun
+    ///
+    /// It gets torchrun's variables and standard input, and its `env://` moves to our store.
     #[arg(long, conflicts_with = "recoverable")]
     torch: bool,
     /// Also keep each task's output in DIR/generation-G/JOB-INDEX.log
     #[arg(long, value_name = "DIR")]
     log_dir: Option<PathBuf>,
+    /// After a failure, how long a task that handles SIGTERM has before SIGKILL
+    #[arg(long, value_name = "D", value_parser = duration, default_value = "30s")]
+    stop_grace: Duration,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     program: Vec<OsString>,
     #[command(flatten)]
     job: JobSettings,
-    /// Be one more host of the job whose coordinator is at this address
+    /// Join the job whose coordinator is at this address
     #[arg(long, value_name = "ADDR", group = "Cluster", help_heading = "Hosts")]
     join: Option<String>,
     /// Run this shell command before each generation, and stay out of the job while it fails
     #[arg(long, value_name = "COMMAND", help_heading = "Hosts")]
     check: Option<String>,
+    /// Be a job of its own, though a launcher has started this command on several hosts
+    #[arg(long, conflicts_with_all = ["nodes", "join"], help_heading = "Hosts")]
+    standalone: bool,
+    #[arg(skip)]
+    pub translated: Translated,
     #[command(flatten)]
     history: HistorySettings,
     #[command(flatten)]
     settings: Settings,
+}
+
+/// What `coordinator torchrun` asks for that no flag can say.
+#[derive(Default)]
+pub struct Translated {
+    pub torchrun: Option<Arc<Torchrun>>,
+    /// This host holds the coordinator whatever a launcher says. If the port is taken, it joins at this address.
+    pub endpoint: Option<String>,
+    /// What to add to its name unless it holds the coordinator, which may be another `run` on this machine.
+    pub name_suffix: String,
+    pub host_rank: Option<usize>,
+    pub ip: Option<IpAddr>,
+}
+
+/// The options that `run -h` shows.
+const EVERYDAY: [&str; 7] = [
+    "program",
+    "tasks",
+    "torch",
+    "max_restarts",
+    "log_dir",
+    "nodes",
+    "join",
+];
+
+/// Leaves all but the everyday options to `--help`, so that `-h` fits on a screen.
+pub fn shorten_help(command: clap::Command) -> clap::Command {
+    command.mut_args(
+        |option| match EVERYDAY.contains(&option.get_id().as_str()) {
+            true => option,
+            false => option.hide_short_help(true),
+        },
+    )
 }
 
 impl Run {
@@ -65,6 +114,7 @@ impl Run {
         descriptors::raise_limit();
         let mut policy = self.job.policy()?;
         policy.torch = self.torch;
+        policy.is_launchers = true;
         policy.is_standalone = self.job.nodes.is_none() && self.join.is_none();
         let vars = Vars::of_this_process();
         let mut offer = Offer::of_jobs(vars.host_name(), self.settings.jobs()?);
@@ -87,13 +137,22 @@ impl Run {
         let tasks_token = relay_token.as_deref().or(site.token().map(Token::secret));
         let token_file = tasks_token.map(TokenFile::new);
         let mut advertisement = Advertisement::default();
-        offer.order = site.meeting_point.as_ref().map(|point| point.rank);
+        let launchers_rank = site.meeting_point.as_ref().map(|point| point.rank);
+        offer.order = self
+            .translated
+            .host_rank
+            .or(launchers_rank)
+            .or(vars.host_rank());
+        offer.ip = self.translated.ip;
         if let Role::Holder(holder) = &role {
             let token_path = token_file.as_ref().and_then(|file| file.path.as_deref());
             advertisement = self.advertise(&holder.coordinator, &site, token_path)?;
             offer.holds_coordinator = true;
             offer.order.get_or_insert(0);
         } else {
+            if vars.get("COORDINATOR_HOST").is_none() {
+                offer.name += &self.translated.name_suffix;
+            }
             let place = site
                 .address
                 .as_deref()
@@ -117,7 +176,9 @@ impl Run {
             )?,
             signals,
             check: self.check.clone(),
+            stop_grace: self.stop_grace,
             torch: self.torch,
+            torchrun: self.translated.torchrun.clone(),
             torch_run_id: site.torch_run_id(&policy),
             relay_token,
             preempt_status: policy.preempt_status,
@@ -157,6 +218,15 @@ impl Run {
                 // Another host was quicker, or has taken over from an earlier process of this one.
                 (Err(taken), Some(path)) if taken.code() == Code::AlreadyExists => {
                     site.address = Some(await_address(path)?);
+                }
+                (Err(taken), _)
+                    if is_address_in_use(&taken) && self.translated.endpoint.is_some() =>
+                {
+                    log::warn!(
+                        "{}, so this host joins whatever listens there",
+                        taken.message()
+                    );
+                    site.address = self.translated.endpoint.clone();
                 }
                 (started, _) => {
                     let coordinator = started?;
@@ -221,6 +291,11 @@ impl Run {
         variables.extend(tls::as_variables(&site.access.tls));
         variables
     }
+}
+
+fn is_address_in_use(error: &Error) -> bool {
+    let words = io::Error::from(Errno::ADDRINUSE).to_string();
+    error.message().ends_with(&words)
 }
 
 /// The coordinator that has the directory writes its address there once it has loaded the state.

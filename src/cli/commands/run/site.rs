@@ -1,7 +1,7 @@
 //! Where a run's coordinator is, and what lets its hosts in.
 
 use super::Run;
-use crate::cli::exit::Outcome;
+use crate::cli::exit::{Failure, Outcome};
 use crate::cli::options::job::needs_nodes;
 use crate::cli::options::settings::{DEFAULT_ADDRESS, DEFAULT_PORT};
 use crate::cli::options::tls::check_for_own_coordinator;
@@ -35,6 +35,21 @@ impl Site {
     }
 }
 
+/// Others may yet come by hand, so neither is an error.
+fn warn_of_a_vain_wait(point: &MeetingPoint, policy: &Policy) {
+    if let Some(diversion) = &point.diversion {
+        log::warn!(
+            "{diversion}, so no host starts a coordinator, and all wait for one there; if that is stale, unset it"
+        );
+    }
+    if let Some((size, variable)) = point.size.filter(|(size, _)| *size < policy.min_hosts) {
+        log::warn!(
+            "--nodes asks for {} hosts, but {variable} is {size}, so the job waits for others to --join",
+            policy.min_hosts
+        );
+    }
+}
+
 impl Run {
     pub(super) fn site(&self, policy: &Policy, vars: &Vars) -> Outcome<Site> {
         let settings = &self.settings;
@@ -46,13 +61,24 @@ impl Run {
         let mut access = settings.access()?;
         if policy.is_standalone {
             self.job.check_no_hosts()?;
+            if let Some(sign) = vars.sign_of_several_hosts().filter(|_| !self.standalone) {
+                return Err(Failure::Usage(format!(
+                    "{sign}, so a launcher has started this command on several hosts, and each would be a job of its own. \
+                     For one job, give the number of hosts (--nodes, or torchrun's --nnodes); for several, give --standalone"
+                )));
+            }
             needs_nodes("--check", self.check.is_some())?;
             bind = Some((settings.bind.clone()).unwrap_or(format!("{DEFAULT_ADDRESS}:0")));
             if !access.no_auth {
                 access.token.get_or_insert(Token::new(&generate_token()));
             }
+        } else if self.translated.endpoint.is_some() {
+            bind = settings.bind.clone();
         } else if self.join.is_none() {
             meeting_point = MeetingPoint::from_env(settings.bind.as_deref())?;
+            meeting_point
+                .iter()
+                .for_each(|point| warn_of_a_vain_wait(point, policy));
             bind = match &meeting_point {
                 Some(point) => point.bind.clone(),
                 None => Some((settings.bind.clone()).unwrap_or(format!("[::]:{DEFAULT_PORT}"))),

@@ -520,7 +520,7 @@ impl Model {
         {
             return;
         }
-        chosen.sort_by_key(|name| self.seniority(name));
+        chosen.sort_by_key(|name| (self.seniority(name).0, name.len(), name.clone()));
         self.note_choice(&chosen);
         self.members = self.place(chosen, seen);
         for member in self.members.clone() {
@@ -557,7 +557,7 @@ impl Model {
             .for_each(|(is_reached, case)| self.reach_if(is_reached, case));
     }
 
-    /// The first generation is in order of seniority. Later, survivors keep their order.
+    /// The first generation is in the launcher's order, and else by name. Later, survivors keep their order.
     fn place(&self, chosen: Vec<String>, seen: &View) -> Vec<Offer> {
         let survivors = |order: &[String]| {
             let is_survivor = |name: &&String| {

@@ -74,6 +74,16 @@ impl Queues {
         }
     }
 
+    pub fn has_item(&self, queue: &str, access: Access) -> bool {
+        let mut items = self.items.get(queue).into_iter().flatten();
+        items.any(|item| access.may_take(item.entry.generation))
+    }
+
+    /// Those that have items.
+    pub fn names(&self) -> Vec<Arc<str>> {
+        self.items.keys().cloned().collect()
+    }
+
     /// Gives an item to the oldest pop that can have it, or else keeps it.
     ///
     /// A pop whose client has lost its control connection is passed over. That client has probably
