@@ -47,7 +47,7 @@ fn lines_are_prefixed_and_never_torn() {
 #[test]
 fn a_bad_exit_before_joining_ends_even_tasks_that_ignore_sigterm() {
     let script = "if [ $COORDINATOR_TASK = worker:1 ]; then echo no such device; exit 7; fi; trap '' TERM; sleep 600 & echo pid $!; wait";
-    let log = output(run_shell("-n 2", script), 1);
+    let log = output(run_shell("-n 2 --stop-grace 100ms", script), 1);
     assert!(log.ends_with("worker:1:\ncoordinator:   no such device\ncoordinator: the job failed: Aborted: worker:1 exited with code 7\n"), "{log}");
     eventually("the task's own child has gone", || {
         has_ended(number_after(&log, "] pid "))
