@@ -1,7 +1,8 @@
 # Sourced in place of common.sh. It starts the test again in a network that reaches nothing outside itself.
 # There, the namespace hostN has the address 10.77.0.N, for N from 1 to 4, and every command has a token.
+# The test may set `time_limit` first, in seconds.
 if [[ ${1-} != --inside ]]; then
-    exec timeout 180 unshare --net --mount "$BASH" "$0" --inside
+    exec timeout "${time_limit:-180}" unshare --net --mount "$BASH" "$0" --inside
 fi
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 mkdir -p /run/netns
