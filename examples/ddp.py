@@ -1,7 +1,7 @@
 """An ordinary torchrun script, which knows nothing of the coordinator. It fits a line with DDP on gloo.
 
-coordinator run --torch -n 4 -- python examples/ddp.py
-torchrun --standalone --nproc-per-node 4 examples/ddp.py
+torchrun --nproc-per-node 4 examples/ddp.py
+coordinator torchrun --nproc-per-node 4 examples/ddp.py
 """
 
 import argparse

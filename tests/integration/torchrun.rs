@@ -206,11 +206,12 @@ fn stale_variables_of_tasks_do_not_hide_the_launcher() {
 #[test]
 fn ranks_follow_names_and_not_arrival() {
     let mut job = Job::of("echo is $COORDINATOR_RANK");
-    let _a = job.hold("--nodes 3 -n 1");
-    let ten = job.join("n10", "-n 1");
+    let holder = job.hold("--nodes 3 -n 1");
+    let ten = job.join("N10", "-n 1");
     let options = format!("--join {} -n 1", job.address.unwrap());
-    has(&output(job.host("n9", &options), 0), &["is 1"]);
-    has(&ten.finish(0), &["is 2"]);
+    has(&output(job.host("N9", &options), 0), &["is 0"]);
+    has(&ten.finish(0), &["is 1"]);
+    has(&holder.finish(0), &["is 2"]);
 }
 
 #[test]

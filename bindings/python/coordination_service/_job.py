@@ -1,5 +1,6 @@
 """The one agent that a process has for its frameworks, which is also the program's own if that makes one."""
 
+import logging
 import os
 from collections.abc import Mapping
 from datetime import timedelta
@@ -29,6 +30,18 @@ def process_agent(connect_timeout: timedelta | None = None, overrides: Mapping[s
         _address = address
     if address not in (_address, usual):
         raise ValueError(f"this process is already {agent.task} of another job, so it cannot join the one at {address}")
+    if _pid is None and "COORDINATOR_STOP_GRACE" in os.environ:
+        _leave_root_cause_to_run(agent)
     _pid = os.getpid()
     agent.check()
     return agent
+
+
+def _leave_root_cause_to_run(agent: Agent) -> None:
+    """Every rank would log it, and `coordinator run` says it once."""
+    start = f"{agent.task}: "
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return record.levelno != logging.ERROR or not record.getMessage().startswith(start)
+
+    logging.getLogger("coordination_service").addFilter(is_news)

@@ -9,6 +9,9 @@ import torch.distributed as dist
 
 from .. import _native
 
+# Torch's C++ holds a store without its Python half, and would hand it back as a plain TCPStore.
+_every_store: list["Store"] = []
+
 
 def connect(client: dist.TCPStore, initialize: Callable[..., None], port: int, timeout: timedelta) -> None:
     """Makes `client` one of the listener at `port`. `initialize` is TCPStore's constructor."""
@@ -42,6 +45,7 @@ class Store(dist.TCPStore):
         if not isinstance(store, _native.Store):
             raise TypeError(f"expected a coordination_service.Store, such as agent.store(), not {type(store).__name__}")
         connect(self, dist.TCPStore.__init__, _native._serve_tcpstore(store), timeout)
+        _every_store.append(self)
 
     set = _confirmed("set")
     append = _confirmed("append")

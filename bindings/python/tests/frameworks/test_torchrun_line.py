@@ -65,7 +65,7 @@ LOGS = "--log-dir logs -r 1:1 --tee 2:3,3:1 --local-ranks-filter 0,1,2 --duplica
         (
             [
                 f"{STATIC} --node_rank 1 --role a seen.py --with-id other",
-                f"{STATIC} --role b --nproc 2 --signals-to-handle SIGTERM seen.py --with-id",
+                f"{STATIC} --role b --nproc-per-node 2 --signals-to-handle SIGTERM seen.py --with-id",
             ],
             {},
         ),

@@ -148,7 +148,6 @@ impl Run {
             let token_path = token_file.as_ref().and_then(|file| file.path.as_deref());
             advertisement = self.advertise(&holder.coordinator, &site, token_path)?;
             offer.holds_coordinator = true;
-            offer.order.get_or_insert(0);
         } else {
             if vars.get("COORDINATOR_HOST").is_none() {
                 offer.name += &self.translated.name_suffix;

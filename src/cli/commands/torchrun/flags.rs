@@ -77,6 +77,7 @@ const FLAGS: &[(&str, &str, &str)] = &[
     ),
     ("signals-to-handle", "NAMES", "only passed on to the tasks"),
     ("monitor-interval", "SECONDS", "not needed"),
+    ("exit-barrier-timeout", "SECONDS", "not needed"),
     ("start-method", "NAME", "not needed"),
     (
         "event-log-handler",

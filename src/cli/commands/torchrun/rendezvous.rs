@@ -94,8 +94,6 @@ pub fn translate(flags: &Flags, translated: &mut Translated) -> Outcome<Vec<Stri
     }
     if is_static && (holds_coordinator || node_rank > 0) {
         translated.host_rank = Some(node_rank);
-    } else if holds_coordinator {
-        translated.host_rank = launchers_rank;
     }
     if is_here {
         translated.name_suffix = format!(
