@@ -48,7 +48,8 @@ def isolate() -> None:
         if not (TOOLS / "bin/kubectl").exists():
             create = ["micromamba", "create", "--yes", "--quiet", "--prefix", str(TOOLS)]
             subprocess.run([*create, "--override-channels", "--channel", "conda-forge", *PACKAGES], check=True)
-        limit = ["timeout", "--foreground", "--signal=KILL", str(TIME_LIMIT)]
+        # `unshare` ignores SIGTERM, so a kill must follow it.
+        limit = ["timeout", "--foreground", "--kill-after=1", str(TIME_LIMIT)]
         unshare = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
         os.execvp("timeout", [*limit, *unshare, sys.executable, *sys.argv])
     os.umask(0o022)
