@@ -258,7 +258,7 @@ impl State {
             }
             Input::Preempt => {
                 self.note_news();
-                self.decide(Membership::preempt);
+                self.preempt();
             }
             Input::ProbeMembers => {
                 for client in self.membership.members() {
@@ -279,6 +279,12 @@ impl State {
             }
             None => self.launched.note_exit(rank),
         }
+    }
+
+    /// An operator's notice.
+    fn preempt(&mut self) {
+        self.decide(Membership::preempt);
+        self.ask_hosts(Hosts::preempt_torch);
     }
 
     fn abort(&mut self, message: &str) {

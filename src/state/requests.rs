@@ -117,7 +117,7 @@ impl State {
             }
             Request::Preempt => {
                 self.config.require_job()?;
-                self.decide(Membership::preempt);
+                self.preempt();
                 Ok(Step::Done(Answer::done()))
             }
             Request::Evict { task, reason } => {

@@ -215,7 +215,7 @@ fn ranks_follow_names_and_not_arrival() {
 }
 
 #[test]
-fn a_torch_job_grows_and_is_drained_by_sigterm_and_uses_no_restart() {
+fn a_torch_job_grows_and_is_drained_and_preempted_by_sigterm_and_uses_no_restart() {
     let mut job = Job::of(&format!("trap 'echo saved; exit' TERM; {IDLE}"));
     let mut a = job.hold("--torch --nodes 1:2 --settle 10ms -n 1");
     a.expect("is 0/1 after 0");
@@ -225,8 +225,9 @@ fn a_torch_job_grows_and_is_drained_by_sigterm_and_uses_no_restart() {
     job.store().drain("b").unwrap();
     b.finish(0);
     a.expect("is 0/1 after 0");
-    job.end();
-    a.finish(0);
+    job.store().preempt().unwrap();
+    a.expect("saved");
+    a.finish(75);
 }
 
 #[test]

@@ -9,6 +9,8 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import urlparse
 
+from . import _native
+
 _Handler = Callable[..., Iterator[object]]
 
 
@@ -40,6 +42,7 @@ def install() -> None:
             handlers["tcp"] = _for_the_job(handlers["tcp"], mode, lambda url: str(urlparse(url).port) == port)
         if port:
             _redirect_master_port(rendezvous.TCPStore, generation, int(port))
+            _shield_loader_workers(int(os.environ["COORDINATOR_PROCESS"].partition("/")[0]))
     except Exception as error:
         # Raising would break `import torch`.
         logging.getLogger("coordination_service").warning("PyTorch stays on its own store: %r", error)
@@ -75,3 +78,15 @@ def _redirect_master_port(store_class: Any, generation: str, master_port: int) -
         redirect(self, initialize, generation, given.get("timeout", timedelta(minutes=5)))
 
     store_class.__init__ = redirecting
+
+
+def _shield_loader_workers(launcher: int) -> None:
+    """Slurm may send SIGTERM to every process, and a task whose workers die of it raises before it can save."""
+    handling: Any = sys.modules["torch.utils.data._utils.signal_handling"]
+    set_handlers = handling._set_worker_signal_handlers
+
+    def set_shielding_handlers() -> None:
+        set_handlers()
+        _native._heed_sigterm_only_from(launcher)
+
+    handling._set_worker_signal_handlers = set_shielding_handlers

@@ -13,6 +13,7 @@ mod fork;
 mod group;
 mod interpreter;
 mod item;
+mod loader;
 mod lock;
 mod logger;
 mod pending;
@@ -52,6 +53,7 @@ mod _native {
         ending::{_end_agents, _is_clean_status, _prepare_exit, _report_uncaught},
         group::Group,
         item::ItemGuard,
+        loader::_heed_sigterm_only_from,
         lock::LockGuard,
         pending::Pending,
         section::Section,

@@ -1,6 +1,6 @@
 //! What differs for tasks that were written for torchrun, and so know nothing of the coordinator.
 
-use super::Hosts;
+use super::{Context, Hosts};
 use crate::protocol::hosts::RolePlace;
 use crate::state::call::{ClientId, Step};
 
@@ -17,6 +17,14 @@ impl Hosts {
             .all()
             .iter()
             .any(|slot| self.runs_torch(slot.client))
+    }
+
+    /// Such tasks would never hear of an operator's notice, so it counts as SIGTERM to the job.
+    pub fn preempt_torch(&mut self, context: Context<'_>) {
+        if self.table.iter().any(|(_, host)| host.torch_role.is_some()) {
+            self.needs_review = true;
+            self.preempt_job(context);
+        }
     }
 
     /// Answers with a host's place in its role, if it has tasks.

@@ -312,6 +312,8 @@ def test_a_bare_exit_is_no_failure_under_another_launcher(tmp_path: Path) -> Non
 
 def test_a_survivor_saves_with_its_loader_after_its_peer_is_killed(tmp_path: Path) -> None:
     body = """
+    import multiprocessing, subprocess
+
     dist.init_process_group("gloo")
     notices = []
     signal.signal(signal.SIGTERM, lambda *_: notices.append(1))
@@ -321,6 +323,8 @@ def test_a_survivor_saves_with_its_loader_after_its_peer_is_killed(tmp_path: Pat
         os.kill(os.getpid(), signal.SIGKILL)
     while not notices:
         time.sleep(0.01)
+    # Slurm may signal the workers too.
+    subprocess.run(["sh", "-c", f"kill {multiprocessing.active_children()[0].pid}"], check=True)
     time.sleep(3)
     print("saved after", [next(batches) for _ in range(9)][-1].item())
     """

@@ -44,7 +44,6 @@ pub fn translate(flags: &Flags, translated: &mut Translated) -> Outcome<Vec<Stri
                 .as_ref()
                 .is_none_or(|it| it.port == 0 || it.is_loopback()));
     if is_alone && !has_own_hosts {
-        words.extend(flags.get("nnodes").map(|_| "--standalone".to_owned()));
         return Ok(words);
     }
     if words.is_empty() && vars.run_id().is_none() {
