@@ -21,7 +21,7 @@ use super::streams::logs::LogDir;
 use super::streams::tail::Tail;
 use super::token_file::TokenFile;
 use crate::sys::descendants::{self, adopt_orphans};
-use crate::sys::family::{Processes, marked_leader};
+use crate::sys::family::{MARK, Processes, launchers_mark, marked_leader};
 use crate::sys::processes;
 use crate::{Result, TaskId};
 
@@ -59,6 +59,7 @@ pub struct Spawner {
     token_file: Option<TokenFile>,
     log_dir: Option<LogDir>,
     pub reaper: Reaper,
+    mark: String,
     /// The sessions of the tasks that may have left strays.
     sessions: BTreeSet<u32>,
     /// The ends of a pipe whose closing tells the output threads that the job is over.
@@ -72,7 +73,7 @@ impl Spawner {
     pub fn new(
         own_command: &[OsString],
         program: &[OsString],
-        variables: Variables,
+        mut variables: Variables,
         token_file: Option<TokenFile>,
         job_token: Option<&str>,
         log_dir: Option<&Path>,
@@ -83,6 +84,8 @@ impl Spawner {
         let (reader, writer) = io::pipe()?;
         let mut leftovers = leftovers.to_vec();
         leftovers.extend(token_file.iter().filter_map(|it| it.path.as_deref()));
+        let mark = launchers_mark();
+        variables.push((MARK, mark.clone()));
         let mut access = variables.clone();
         access.push((
             "COORDINATOR_TOKEN",
@@ -95,6 +98,7 @@ impl Spawner {
             variables,
             log_dir: log_dir.map(LogDir::create).transpose()?,
             reaper: Reaper::start(own_command, &leftovers, access)?,
+            mark,
             sessions: BTreeSet::new(),
             token_file,
             job_reader: Arc::new(reader),
@@ -123,9 +127,15 @@ impl Spawner {
         let (open, ended) = crossbeam_channel::bounded(0);
         let tail = Tail::default();
         let is_shown = plan.routes.iter().all(|route| route.prefix.is_some());
-        let [stdout, stderr] = plan
-            .routes
-            .map(|route| route.open(self.job_reader.clone(), tail.writer(), open.clone()));
+        let open = |route: Route| route.open(self.job_reader.clone(), tail.writer(), open.clone());
+        let [first, second] = plan.routes;
+        let are_one = first.can_carry(&second);
+        let stdout = open(first)?;
+        let stderr = if are_one {
+            stdout.try_clone()?
+        } else {
+            open(second)?
+        };
         let separation = Separation {
             has_session: true,
             cpus: plan.cpus,
@@ -139,8 +149,8 @@ impl Spawner {
             } else {
                 Stdio::null()
             })
-            .stdout(stdout?)
-            .stderr(stderr?)
+            .stdout(stdout)
+            .stderr(stderr)
             .spawn()?;
         self.reaper.send(Message::Add(child.id()));
         Ok(Process {
@@ -163,6 +173,11 @@ impl Spawner {
         self.reaper.send(Message::Remove(process.pid));
     }
 
+    /// Lets the rest of an ended process's group run on, as strays.
+    pub fn let_go(&mut self, process: Process) {
+        self.reaper.send(Message::Remove(process.pid));
+    }
+
     /// Kills all that is left of the tasks which have ended, in whatever group, since it may hold their devices.
     /// Returns whether it has all gone, for which it waits no longer than `patience`.
     pub fn kill_strays(&mut self, patience: Duration) -> bool {
@@ -172,7 +187,8 @@ impl Spawner {
             // Orphans become this process's children. So may strangers, as under `exec` or in a container.
             let strays = Processes::read().below(|pid, stat| {
                 stat.parent == own
-                    && (has_ended(stat.session) || marked_leader(pid, own).is_some_and(has_ended))
+                    && (has_ended(stat.session)
+                        || marked_leader(pid, &self.mark).is_some_and(has_ended))
             });
             if strays.is_empty() {
                 break;

@@ -225,7 +225,10 @@ impl Tasks {
             sigterm = Sigterm::Sent;
         }
         let kind = exit::classify(exit, sigterm, self.policy.preempt_status);
-        worker.note_exit(now, kind == ExitKind::Preempted, spawner);
+        match kind {
+            ExitKind::Clean if self.torch.is_some() => worker.note_exit_and_let_go(now, spawner),
+            _ => worker.note_exit(now, kind == ExitKind::Preempted, spawner),
+        }
         let rank = worker.order.rank;
         self.report_exit(rank, exit::describe(exit), kind);
     }

@@ -107,6 +107,8 @@ impl Torch {
             ),
             // torchrun starts `python -u`.
             ("PYTHONUNBUFFERED", "1"),
+            // A crash in native code then leaves its Python stack.
+            ("PYTHONFAULTHANDLER", "1"),
         ];
         if local_size > 1 {
             defaults.push(("OMP_NUM_THREADS", "1"));

@@ -1,6 +1,7 @@
 //! One task's latest process, and the signals that it is due. Times are by the supervisor's clock.
 
 use std::cell::LazyCell;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -10,7 +11,7 @@ use super::process::{Output, Process, Spawner};
 use crate::hosts::TaskOrder;
 use crate::output::console::say;
 use crate::sys::descendants;
-use crate::sys::family::{self, Processes, Spared};
+use crate::sys::family::{self, Processes};
 
 /// The host's processes, which are read at most once for all its tasks.
 pub type Census = LazyCell<Processes>;
@@ -50,8 +51,8 @@ pub struct Worker {
     deadline: Option<(Duration, Signal)>,
     kills: u32,
     has_had_sigterm: bool,
-    /// Those that get SIGTERM only once their parents have ended.
-    spared: Vec<Spared>,
+    /// The processes that were asked to end. The others get SIGTERM once their parents have ended.
+    asked: BTreeSet<u32>,
 }
 
 impl Worker {
@@ -65,7 +66,7 @@ impl Worker {
             deadline: None,
             kills: 0,
             has_had_sigterm: false,
-            spared: Vec::new(),
+            asked: BTreeSet::new(),
         }
     }
 
@@ -116,6 +117,16 @@ impl Worker {
         }
     }
 
+    /// Takes the end of a process whose background work, such as an upload, may outlive a job that finishes.
+    pub fn note_exit_and_let_go(&mut self, now: Duration, spawner: &mut Spawner) {
+        if self.has_had_sigterm {
+            return self.note_exit(now, false, spawner);
+        }
+        if let Life::Running(group) = std::mem::replace(&mut self.life, Life::Ended { at: now }) {
+            spawner.let_go(group);
+        }
+    }
+
     /// Kills whatever is left of its group.
     pub fn kill(&mut self, now: Duration, spawner: &mut Spawner) {
         let at = self.ended_at().unwrap_or(now);
@@ -133,8 +144,8 @@ impl Worker {
         }
     }
 
-    /// Sends a signal to the processes that it is meant for, and returns the others.
-    pub fn signal(&self, signal: Signal, census: &Census) -> Vec<Spared> {
+    /// Sends a signal to the processes that it is meant for, and returns them if they can handle it.
+    pub fn signal(&self, signal: Signal, census: &Census) -> Vec<u32> {
         let Some(leader) = self.leader() else {
             return Vec::new();
         };
@@ -152,16 +163,16 @@ impl Worker {
         } else {
             signal
         };
-        let (chosen, spared) = census.addressees(leader, telling);
+        let chosen = census.addressees(leader, telling);
         chosen
-            .into_iter()
-            .for_each(|pid| descendants::signal(pid, signal));
-        spared
+            .iter()
+            .for_each(|pid| descendants::signal(*pid, signal));
+        chosen
     }
 
     /// Sends a signal that asks it to end, which a stopped process could not act on.
     pub fn ask_to_end(&mut self, signal: Signal, census: &Census) {
-        self.spared = self.signal(signal, census);
+        self.asked = BTreeSet::from_iter(self.signal(signal, census));
         self.has_had_sigterm |= signal == Signal::TERM;
         self.signal(Signal::CONT, census);
     }
@@ -201,14 +212,12 @@ impl Worker {
         }
         if let Life::Remains { group, .. } = &self.life {
             let leader = group.pid;
-            for orphan in self
-                .spared
-                .extract_if(.., |it| census.parent_of(it.pid) != Some(it.parent))
-            {
-                let orphans = census.below(|pid, stat| pid == orphan.pid && stat.session == leader);
-                orphans
-                    .into_iter()
-                    .for_each(|pid| descendants::signal(pid, Signal::TERM));
+            let mut orphans = BTreeSet::from_iter(census.tops_of_session(leader));
+            orphans.retain(|pid| !self.asked.contains(pid));
+            for pid in census.below(|pid, _| orphans.contains(&pid)) {
+                if self.asked.insert(pid) {
+                    descendants::signal(pid, Signal::TERM);
+                }
             }
             if !self.has_savers(leader, census) {
                 self.kill(now, spawner);

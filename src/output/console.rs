@@ -58,6 +58,11 @@ pub fn was_stdout_closed() -> bool {
         && File::open("/dev/null").is_ok_and(is_null)
 }
 
+/// Whether both streams go to the same file, pipe or terminal.
+pub fn streams_are_one() -> bool {
+    *STREAMS_ARE_ONE
+}
+
 fn identity(stream: BorrowedFd<'_>) -> Option<(u64, u64)> {
     let file = File::from(stream.try_clone_to_owned().ok()?);
     let metadata = file.metadata().ok()?;

@@ -6,7 +6,7 @@ use super::State;
 use super::answer::Answer;
 use super::call::{CallId, Caller, Outcome, Step};
 use super::hosts::takes_no_hosts;
-use super::membership::{Membership, Process};
+use super::membership::Process;
 use super::rounds::Arrival;
 use super::sessions::{Admission, forgotten, withdrawn};
 use crate::budget::Payload;

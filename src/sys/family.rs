@@ -7,7 +7,8 @@ use rustix::process::Signal;
 
 use super::processes::{self, Stat};
 
-/// Every process of a family inherits it, so it tells those that have left the session. Its value is `LAUNCHER/LEADER`.
+/// Every process of a family inherits it, so it tells those that have left the session.
+/// Its value is [`launchers_mark`], a slash, and the leader's id.
 pub const MARK: &str = "COORDINATOR_PROCESS";
 
 /// They run their commands without passing signals on, whether or not they catch them.
@@ -17,13 +18,6 @@ const SHELLS: [&str; 8] = ["ash", "bash", "busybox", "dash", "ksh", "sh", "tcsh"
 pub struct Processes {
     stats: HashMap<u32, Stat>,
     children: HashMap<u32, Vec<u32>>,
-}
-
-/// A process that has not been sent a signal, because its parent handles that.
-#[derive(Clone, Copy)]
-pub struct Spared {
-    pub pid: u32,
-    pub parent: u32,
 }
 
 impl Processes {
@@ -36,10 +30,6 @@ impl Processes {
             }
         }
         Processes { stats, children }
-    }
-
-    pub fn parent_of(&self, pid: u32) -> Option<u32> {
-        Some(self.stats.get(&pid)?.parent)
     }
 
     fn children_of(&self, pid: u32) -> impl Iterator<Item = u32> {
@@ -71,30 +61,28 @@ impl Processes {
         found
     }
 
-    /// Which processes of a session are to get a signal, and which not yet.
+    /// Which processes of a session are to get a signal.
     ///
     /// A program that handles the signal is left to end its own children, such as the workers that feed its last
     /// step. Behind a shell, or a wrapper that will die of it, the signal goes on down. Parents come first, so that
     /// a shell does not go on to its next line.
-    pub fn addressees(&self, leader: u32, signal: Signal) -> (Vec<u32>, Vec<Spared>) {
-        let is_top = |pid: &u32| {
-            self.parent_of(*pid)
-                .is_none_or(|it| !self.is_in_session(it, leader))
-        };
-        let mut chosen = Vec::from_iter(self.of_session(leader).filter(is_top));
-        let (mut spared, mut next) = (Vec::new(), 0);
+    pub fn addressees(&self, leader: u32, signal: Signal) -> Vec<u32> {
+        let mut chosen = Vec::from_iter(self.tops_of_session(leader));
+        let mut next = 0;
         while let Some(&parent) = chosen.get(next) {
-            let children = self
-                .children_of(parent)
-                .filter(|it| self.is_in_session(*it, leader));
-            if has_bit(parent, "SigCgt:", signal) && !is_shell(parent) {
-                spared.extend(children.map(|pid| Spared { pid, parent }));
-            } else {
-                chosen.extend(children);
+            if !has_bit(parent, "SigCgt:", signal) || is_shell(parent) {
+                let children = self.children_of(parent);
+                chosen.extend(children.filter(|it| self.is_in_session(*it, leader)));
             }
             next += 1;
         }
-        (chosen, spared)
+        chosen
+    }
+
+    /// The leader, and those whose parents have ended.
+    pub fn tops_of_session(&self, leader: u32) -> impl Iterator<Item = u32> {
+        self.of_session(leader)
+            .filter(move |pid| !self.is_in_session(self.stats[pid].parent, leader))
     }
 }
 
@@ -113,8 +101,13 @@ fn is_shell(pid: u32) -> bool {
     SHELLS.iter().any(|shell| program.ends_with(shell))
 }
 
-/// The leader of a process's family, if this launcher started that.
-pub fn marked_leader(pid: u32, launcher: u32) -> Option<u32> {
+/// This process's id, and a random number, since a later launcher may get the same id.
+pub fn launchers_mark() -> String {
+    format!("{}/{:x}", std::process::id(), rand::random::<u64>())
+}
+
+/// The leader of a process's family, if the launcher with this mark started that.
+pub fn marked_leader(pid: u32, launcher: &str) -> Option<u32> {
     let (variables, start) = (
         processes::read(pid, "environ")?,
         format!("{MARK}={launcher}/"),

@@ -86,3 +86,39 @@ fn a_child_that_run_has_only_inherited_is_left_alone() {
     assert!(!has_ended(pid));
     signal(pid, Signal::KILL);
 }
+
+#[test]
+fn a_child_that_a_handler_leaves_behind_costs_none_of_the_grace() {
+    let job = Job::of(&format!(
+        "{FAILS}; trap 'sleep 600 & exit' TERM; touch up; sleep 600 & wait"
+    ));
+    output(job.host("a", "-n 2 --torch --stop-grace 1h"), 1);
+}
+
+#[test]
+fn a_finished_torch_jobs_background_work_goes_on() {
+    let job = Job::of(
+        "(for _ in $(seq 3000); do [ -e go ] && break; sleep 0.01; done; echo done >upload) >/dev/null 2>&1 &",
+    );
+    output(job.host("a", "-n 1 --torch"), 0);
+    job.scratch.file("go", "");
+    eventually("the upload ends", || {
+        fs::exists(job.scratch.path("upload")).unwrap()
+    });
+}
+
+#[test]
+fn a_killed_run_spares_the_daemon_of_an_earlier_one_that_had_its_id() {
+    let job = Job::of("echo up $$; sleep 600");
+    let mut run = Running::start(job.host("a", "-n 1"));
+    let task = number_after(&run.expect("] up"), "] up");
+    let mut daemon = command("sleep", &["60"]);
+    daemon.env("COORDINATOR_PROCESS", format!("{}/5eed/7", run.child.id()));
+    let mut daemon = daemon.spawn().unwrap();
+    run.signal(Signal::KILL);
+    eventually("the task ends", || has_ended(task));
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    assert!(daemon.try_wait().unwrap().is_none());
+    daemon.kill().unwrap();
+    daemon.wait().unwrap();
+}

@@ -47,6 +47,15 @@ impl Screen {
     }
 }
 
+/// The end that a person has, and the end that a program has.
+fn new_terminal() -> (File, File) {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let keyboard = File::from(pty::openpt(flags).unwrap());
+    pty::unlockpt(&keyboard).unwrap();
+    let terminal = File::from(pty::ioctl_tiocgptpeer(&keyboard, flags).unwrap());
+    (keyboard, terminal)
+}
+
 #[test]
 fn a_bar_is_shown_and_logged_as_it_goes_and_mixes_with_no_other_rank() {
     let job = Job::of(
@@ -85,10 +94,7 @@ fn a_prompt_is_shown_and_answered_through_a_pipe() {
 
 #[test]
 fn on_a_terminal_a_task_can_read_it_and_keeps_its_colours_but_its_log_has_none() {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let mut keyboard = File::from(pty::openpt(flags).unwrap());
-    pty::unlockpt(&keyboard).unwrap();
-    let terminal = File::from(pty::ioctl_tiocgptpeer(&keyboard, flags).unwrap());
+    let (mut keyboard, terminal) = new_terminal();
     let scratch = Scratch::new();
     let script = r#"[ -t 1 ] && [ -t 2 ] && printf '\033[1;31mred\033[0m\n'; read answer </dev/stdin; echo got $answer"#;
     let words = [
@@ -113,4 +119,40 @@ fn on_a_terminal_a_task_can_read_it_and_keeps_its_colours_but_its_log_has_none()
     screen.run.finish(0);
     let log = std::fs::read_to_string(scratch.path("generation-1/worker-0.log"));
     assert_eq!(log.unwrap(), "red\ngot next\n");
+}
+
+#[test]
+fn a_tasks_two_streams_stay_in_order_on_one_console() {
+    let job = Job::of("for i in $(seq 200); do echo out $i; echo err $i >&2; done");
+    let screen = Screen::piped(job.host("a", "-n 1 --torch"));
+    let pair = |i| format!("[worker:0] out {i}\n[worker:0] err {i}\n");
+    screen.expect(&String::from_iter((1..=200).map(pair)));
+}
+
+#[test]
+fn a_slow_terminal_gets_the_end_of_the_output() {
+    struct Slow(File);
+    impl Read for Slow {
+        fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+            thread::sleep(std::time::Duration::from_millis(20));
+            self.0.read(&mut bytes[..1000])
+        }
+    }
+    let (job, (keyboard, terminal)) = (Job::of("seq 6000"), new_terminal());
+    let screen = Screen::of(job.host("a", "-n 1"), Slow(keyboard), terminal);
+    screen.expect("[worker:0] 6000\r\n");
+}
+
+#[test]
+fn a_task_may_draw_on_the_terminal_and_follows_its_size() {
+    let (keyboard, terminal) = new_terminal();
+    let script = r#"printf '\n\rbar 1\033[A'; until [ "$(stty size <&2)" = "30 100" ]; do printf '\n\rbar 2\033[A'; sleep 0.05; done"#;
+    let mut run = coordinator("torchrun --no-python sh -c");
+    run.arg(script);
+    let screen = Screen::of(run, keyboard.try_clone().unwrap(), terminal);
+    screen.expect("\r\n\rbar 1\x1b[A\r\n\rbar 2\x1b[A");
+    let mut size = rustix::termios::tcgetwinsize(&keyboard).unwrap();
+    (size.ws_row, size.ws_col) = (30, 100);
+    rustix::termios::tcsetwinsize(&keyboard, size).unwrap();
+    screen.run.finish(0);
 }

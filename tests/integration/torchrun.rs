@@ -70,6 +70,7 @@ fn a_wrong_line_is_refused_by_name() {
     for (options, words) in [
         ("--lr 3", "--lr is a flag of neither"),
         ("--rdzv 1", "could be --rdzv-backend or"),
+        ("--nproc-per-node=", "--nproc-per-node is empty"),
         ("--nnodes 0", "--nnodes is \"0\""),
         ("--nnodes 2 --node-rank 2", "--node-rank is 2"),
         ("--nnodes 2 --rdzv-backend etcd", "\"etcd\" is a plug-in"),
@@ -242,4 +243,12 @@ fn the_short_help_fits_on_a_screen() {
         &output(coordinator("torchrun -h"), 0),
         &["--nproc-per-node"],
     );
+}
+
+#[test]
+fn a_static_job_whose_port_is_taken_does_not_join_whoever_has_it() {
+    let taken = TcpListener::bind("[::]:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    let options = format!("--nnodes 2 --master-addr 127.0.0.1 --master-port {port}");
+    has(&output(torchrun(&options, "true"), 1), &["in use"]);
 }

@@ -28,7 +28,19 @@ from ._errors import (
     UnimplementedError,
     UnknownError,
 )
-from ._native import Agent, Coordinator, Group, ItemGuard, LockGuard, Pending, Section, Store, Watch, __version__, viewer_key
+from ._native import (
+    Agent,
+    Coordinator,
+    Group,
+    ItemGuard,
+    LockGuard,
+    Pending,
+    Section,
+    Store,
+    Watch,
+    __version__,
+    viewer_key,
+)
 from ._records import Device, GlobalDevice, HistoryEntry, HostStatus, Limits, Status, TaskId, TaskStatus, WatchEvent
 
 __all__ = [

@@ -5,9 +5,10 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from . import _native
 
@@ -50,7 +51,7 @@ def flush_output() -> None:
 
 
 def end_agents_before_bare_exit() -> None:
-    """`os._exit` runs no other hook. `multiprocessing` ends its children so, and scripts skip a slow clean-up."""
+    """`os._exit` and `os.exec*` run no other hook. `multiprocessing` ends its children so, and so do some scripts."""
     bare_exit, pid = os._exit, os.getpid()
 
     def exit_after_agents(status: int) -> NoReturn:
@@ -61,7 +62,17 @@ def end_agents_before_bare_exit() -> None:
         finally:
             bare_exit(status)
 
+    def after_agents(execute: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+        def call(path: Any, *arguments: Any, **options: Any) -> NoReturn:
+            # `execvp` tries each directory of the search path.
+            if os.getpid() == pid and (isinstance(path, int) or os.access(path, os.X_OK)):
+                _native._end_agents(0)
+            execute(path, *arguments, **options)
+
+        return call
+
     os._exit = exit_after_agents
+    os.execv, os.execve = after_agents(os.execv), after_agents(os.execve)
 
 
 def _drop_signal_handlers() -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -69,7 +70,9 @@ def _redirect_master_port(store_class: Any, generation: str, master_port: int) -
 
     @functools.wraps(initialize)
     def redirecting(self: Any, *arguments: Any, **options: Any) -> None:
-        given = dict(zip(("host_name", "port", "world_size", "is_master", "timeout"), arguments, strict=False)) | options
+        given = (
+            dict(zip(("host_name", "port", "world_size", "is_master", "timeout"), arguments, strict=False)) | options
+        )
         if given.get("port") != master_port:
             initialize(self, *arguments, **options)
             return
@@ -87,6 +90,9 @@ def _shield_loader_workers(launcher: int) -> None:
 
     def set_shielding_handlers() -> None:
         set_handlers()
-        _native._heed_sigterm_only_from(launcher)
+        # With a fork server, the task is not the worker's parent.
+        task = multiprocessing.parent_process()
+        if task is not None and task.pid is not None:
+            _native._heed_sigterm_only_from(task.pid, launcher)
 
     handling._set_worker_signal_handlers = set_shielding_handlers

@@ -5,20 +5,24 @@ use std::{mem, ptr};
 
 use pyo3::prelude::*;
 
-static LAUNCHER: AtomicI32 = AtomicI32::new(0);
+static HEEDED: [AtomicI32; 2] = [const { AtomicI32::new(0) }; 2];
 
-/// From now on SIGTERM ends this process only if its parent or `launcher` has sent it.
+/// From now on SIGTERM ends this process only if `task` or `launcher` has sent it.
 #[pyfunction]
-pub fn _heed_sigterm_only_from(launcher: i32) {
+pub fn _heed_sigterm_only_from(task: i32, launcher: i32) {
     extern "C" fn handler(_: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
-        // SAFETY: the kernel passes a valid `info`, and both calls are safe in a handler.
+        // SAFETY: the kernel passes a valid `info`, and `_exit` is safe in a handler.
         unsafe {
-            if [libc::getppid(), LAUNCHER.load(SeqCst)].contains(&(*info).si_pid()) {
+            if HEEDED
+                .iter()
+                .any(|pid| pid.load(SeqCst) == (*info).si_pid())
+            {
                 libc::_exit(0);
             }
         }
     }
-    LAUNCHER.store(launcher, SeqCst);
+    HEEDED[0].store(task, SeqCst);
+    HEEDED[1].store(launcher, SeqCst);
     // SAFETY: zeroes are a valid action, and the handler has the signature that SA_SIGINFO asks for.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();

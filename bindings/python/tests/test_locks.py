@@ -59,7 +59,7 @@ def test_a_holder_that_was_paused_knows_at_once_that_it_has_lost_the_lock(progra
             assert 'the lock "leader" was lost' in holder.communicate("\n", LONG)[0]
 
 
-def test_a_block_finishes_its_item_and_an_exception_gives_it_back():
+def test_a_block_finishes_its_item_and_an_exception_gives_it_back() -> None:
     with service.Coordinator(store_only=True) as hub:
         store = service.Store.connect(hub.address)
         assert store.try_reserve("work") is None

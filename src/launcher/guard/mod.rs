@@ -8,9 +8,9 @@ mod message;
 pub mod reaper;
 
 use std::ffi::OsString;
-use std::io;
 use std::os::unix::process::{CommandExt, parent_id};
 use std::process::{self, Command};
+use std::{env, io};
 
 use rustix::process::{Signal, setsid};
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -64,7 +64,8 @@ pub fn become_program(parent: u32, program: &[OsString], separation: &Separation
     let mut command = Command::new(&program[0]);
     if separation.has_session {
         setsid().map_err(io::Error::from)?;
-        command.env(MARK, format!("{parent}/{}", process::id()));
+        let launcher = env::var(MARK).unwrap_or_default();
+        command.env(MARK, format!("{launcher}/{}", process::id()));
     }
     if !separation.cpus.is_empty() {
         let mut cpus = CpuSet::new();

@@ -9,11 +9,11 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
 use std::os::fd::AsFd;
-use std::os::unix::process::{CommandExt, parent_id};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -25,7 +25,7 @@ use crate::hosts::Host;
 use crate::launcher::clock::{Clock, POLL_INTERVAL};
 use crate::limits::HEARTBEAT_TIMEOUT;
 use crate::server::predecessor::mark_end_of_run;
-use crate::sys::family::{Processes, marked_leader};
+use crate::sys::family::{MARK, Processes, marked_leader};
 use crate::sys::{descendants, signals};
 
 /// For each step of telling the coordinator that the tasks have ended.
@@ -56,7 +56,8 @@ fn signal_groups(leaders: &BTreeSet<u32>, signal: Signal) {
 
 /// The reaper's view of the tasks.
 struct Families {
-    launcher: u32,
+    /// The mark of the `run` that started them.
+    launcher: String,
     leaders: BTreeSet<u32>,
 }
 
@@ -66,7 +67,7 @@ impl Families {
         // These come first, since finding the others takes a while.
         signal_groups(&self.leaders, signal);
         let found = Processes::read().below(|pid, stat| {
-            self.leaders.contains(&stat.session) || marked_leader(pid, self.launcher).is_some()
+            self.leaders.contains(&stat.session) || marked_leader(pid, &self.launcher).is_some()
         });
         found
             .iter()
@@ -217,7 +218,7 @@ impl Drop for Reaper {
 pub fn serve(leftovers: Vec<PathBuf>) -> crate::Result<()> {
     // A scheduler may send SIGTERM to every process of the job, long before SIGKILL.
     signals::block_all()?;
-    let (launcher, leaders) = (parent_id(), BTreeSet::new());
+    let (launcher, leaders) = (env::var(MARK).unwrap_or_default(), BTreeSet::new());
     let mut tasks = Families { launcher, leaders };
     let mut lease = Lease::Endless;
     let (mut enlisted, mut has_died) = (None, true);

@@ -18,6 +18,7 @@ const LINE_BYTES: usize = 1 << 20;
 const HOLD: Duration = Duration::from_millis(100);
 /// The most that is shown again of a line that was interrupted.
 const REPEATED_BYTES: usize = 1 << 10;
+const CURSOR_UP: &[u8] = b"\x1b[A";
 
 static STREAMS: AtomicU64 = AtomicU64::new(0);
 
@@ -32,6 +33,8 @@ pub struct Lines {
     line: Vec<u8>,
     shown: usize,
     due: Option<Instant>,
+    /// The task moves the cursor, as for one bar below another, so the console gets its bytes as they are.
+    is_drawing: bool,
 }
 
 impl Lines {
@@ -50,10 +53,20 @@ impl Lines {
             line: Vec::new(),
             shown: 0,
             due: None,
+            is_drawing: false,
         }
     }
 
     pub fn take(&mut self, mut bytes: &[u8]) {
+        let may_draw = self.is_terminal && self.route.prefix.as_deref() == Some("");
+        if self.is_drawing {
+            console::write_output(self.route.stream, |_| bytes.to_vec());
+        } else if may_draw && bytes.windows(CURSOR_UP.len()).any(|it| it == CURSOR_UP) {
+            self.is_drawing = true;
+            console::write_output(self.route.stream, |_| {
+                [&self.line[self.shown..], bytes].concat()
+            });
+        }
         while !bytes.is_empty() {
             let fitting = &bytes[..bytes.len().min(LINE_BYTES - self.line.len())];
             let end = fitting.iter().position(|byte| *byte == b'\n');
@@ -121,7 +134,7 @@ impl Lines {
                 false => file.write(new),
             }
         }
-        if let Some(prefix) = &self.route.prefix {
+        if let Some(prefix) = self.route.prefix.as_ref().filter(|_| !self.is_drawing) {
             console::write_output(self.route.stream, |open| {
                 self.render(prefix.as_bytes(), open)
             });

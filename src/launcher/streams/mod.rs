@@ -7,7 +7,7 @@ pub mod tail;
 pub mod traceback;
 
 use std::io::{self, PipeReader, Read};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
@@ -15,9 +15,9 @@ use std::thread;
 use crossbeam_channel::Sender;
 
 use self::lines::Lines;
-use self::source::Source;
+use self::source::{Screen, Source};
 use self::tail::TailWriter;
-use crate::output::console::Stream;
+use crate::output::console::{self, Stream};
 
 /// Where one stream goes.
 #[derive(Clone)]
@@ -47,13 +47,24 @@ impl Route {
         })
     }
 
-    fn terminal(&self) -> Option<(OwnedFd, OwnedFd)> {
-        let width = self.prefix.as_ref().filter(|_| self.may_be_terminal)?.len();
-        let ends = match self.stream {
-            Stream::Stdout => source::terminal(io::stdout().as_fd(), width),
-            Stream::Stderr => source::terminal(io::stderr().as_fd(), width),
+    /// Whether one pipe will do for both, which keeps their lines in order.
+    /// Only unbuffered streams may share one, since a buffer can end in the middle of a line.
+    pub fn can_carry(&self, other: &Route) -> bool {
+        let is_plain = |it: &Route| it.shows_prompts && it.may_be_terminal && it.excerpts.is_none();
+        console::streams_are_one()
+            && is_plain(self)
+            && is_plain(other)
+            && (&self.prefix, &self.files) == (&other.prefix, &other.files)
+    }
+
+    /// The console, if the task may see a terminal like it.
+    fn screen(&self) -> Option<Screen> {
+        let prefix_width = self.prefix.as_ref().filter(|_| self.may_be_terminal)?.len();
+        let real = match self.stream {
+            Stream::Stdout => rustix::stdio::stdout(),
+            Stream::Stderr => rustix::stdio::stderr(),
         };
-        ends.ok()
+        Some(Screen { real, prefix_width })
     }
 
     /// Starts a thread that passes on what is written to the result, and then drops `open`.
@@ -64,8 +75,8 @@ impl Route {
         tail: TailWriter,
         open: Sender<()>,
     ) -> io::Result<OwnedFd> {
-        let terminal = self.terminal();
-        let is_terminal = terminal.is_some();
+        let terminal = self.screen().and_then(|it| it.imitate().ok());
+        let screen = self.screen().filter(|_| terminal.is_some());
         let (reader, writer) = match terminal {
             Some(ends) => ends,
             None => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
@@ -73,9 +84,9 @@ impl Route {
         thread::Builder::new()
             .stack_size(128 << 10)
             .spawn(move || {
-                let mut lines = Lines::new(self, is_terminal, tail);
+                let mut lines = Lines::new(self, screen.is_some(), tail);
                 // A terminal ends with an error.
-                let _ = copy(Source::new(reader, job), &mut lines);
+                let _ = copy(Source::new(reader, screen, job), &mut lines);
                 lines.end();
                 drop(open);
             })?;

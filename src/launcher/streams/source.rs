@@ -7,34 +7,52 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{ioctl_fionread, retry_on_intr};
+use rustix::io::{ioctl_fionbio, ioctl_fionread, retry_on_intr};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{
-    OptionalActions, OutputModes, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize,
+    OptionalActions, OutputModes, Winsize, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize,
 };
 
-/// Returns the ends to read and to write of a terminal like `real`, but narrower by a prefix.
-///
-/// A program that writes to it keeps its colours, and fits its progress bars to the screen.
-pub fn terminal(real: BorrowedFd<'_>, prefix_width: usize) -> io::Result<(OwnedFd, OwnedFd)> {
-    let mut size = tcgetwinsize(real)?;
-    size.ws_col -= (size.ws_col / 2).min(prefix_width.try_into().unwrap_or(u16::MAX));
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let reader = openpt(flags)?;
-    unlockpt(&reader)?;
-    let writer = ioctl_tiocgptpeer(&reader, flags)?;
-    // The real terminal adds the carriage returns.
-    let mut modes = tcgetattr(&writer)?;
-    modes.output_modes -= OutputModes::OPOST;
-    tcsetattr(&writer, OptionalActions::Now, &modes)?;
-    tcsetwinsize(&writer, size)?;
-    Ok((reader, writer))
+/// More than a terminal can hold. It owns up only to the first 4 KiB.
+const TERMINAL_BYTES: u64 = 128 << 10;
+
+/// This process's terminal, of which a task's lines get all but the width of their prefix.
+pub struct Screen {
+    pub real: BorrowedFd<'static>,
+    pub prefix_width: usize,
+}
+
+impl Screen {
+    /// Returns the ends to read and to write of a terminal like it.
+    ///
+    /// A program that writes to that keeps its colours, and fits its progress bars to the screen.
+    pub fn imitate(&self) -> io::Result<(OwnedFd, OwnedFd)> {
+        let size = self.size()?;
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let reader = openpt(flags)?;
+        unlockpt(&reader)?;
+        let writer = ioctl_tiocgptpeer(&reader, flags)?;
+        // The real terminal adds the carriage returns.
+        let mut modes = tcgetattr(&writer)?;
+        modes.output_modes -= OutputModes::OPOST;
+        tcsetattr(&writer, OptionalActions::Now, &modes)?;
+        tcsetwinsize(&writer, size)?;
+        Ok((reader, writer))
+    }
+
+    fn size(&self) -> io::Result<Winsize> {
+        let mut size = tcgetwinsize(self.real)?;
+        size.ws_col -= (size.ws_col / 2).min(self.prefix_width.try_into().unwrap_or(u16::MAX));
+        Ok(size)
+    }
 }
 
 /// The pipe from a task. A daemon that has left the task's process group can hold it open for ever,
 /// so it also ends with what it holds when the job is over.
 pub struct Source {
     pipe: File,
+    /// What it imitates, if it is a terminal.
+    screen: Option<Screen>,
     /// Closes when the job is over.
     job: Arc<PipeReader>,
     /// How many bytes are left to read, once it is.
@@ -42,9 +60,10 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn new(pipe: OwnedFd, job: Arc<PipeReader>) -> Source {
+    pub fn new(pipe: OwnedFd, screen: Option<Screen>, job: Arc<PipeReader>) -> Source {
         Source {
             pipe: pipe.into(),
+            screen,
             job,
             left: None,
         }
@@ -62,7 +81,15 @@ impl Source {
         ];
         let ready = retry_on_intr(|| poll(&mut waits, timeout.as_ref()))?;
         if !waits[0].revents().is_empty() {
-            self.left = Some(ioctl_fionread(&self.pipe)?);
+            ioctl_fionbio(&self.pipe, true)?;
+            self.left = Some(match self.screen {
+                Some(_) => TERMINAL_BYTES,
+                None => ioctl_fionread(&self.pipe)?,
+            });
+        }
+        // The window may have been resized.
+        if let Some(Ok(size)) = self.screen.as_ref().map(Screen::size) {
+            let _ = tcsetwinsize(&self.pipe, size);
         }
         Ok(ready > 0)
     }

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import coordination_service as service
 
+from .. import _native
 from .._blame import closing, hold_back_uncaught
 from .._exit import end_agents_before_bare_exit
 from .._job import process_agent
@@ -102,7 +103,16 @@ def _next_scope() -> str:
 
 def _watch_for_the_end(agent: service.Agent) -> None:
     """Covers the three ways in which a task stops communicating: destroying the group, raising, and exiting."""
-    hold_back_uncaught(lambda error: closing(agent, "failing", error))
+    # The number of the rendezvous whose group was destroyed in good order.
+    destroyed = None
+
+    def before_report(error: BaseException) -> None:
+        # No peer waits for this rank any more, and the wrapper may have a fallback. Its exit status counts.
+        if destroyed == _count and _is_behind_wrapper():
+            _native._end_agents(0)
+        closing(agent, "failing", error)
+
+    hold_back_uncaught(before_report)
     atexit.register(closing, agent, "exiting")
     end_agents_before_bare_exit()
 
@@ -112,12 +122,20 @@ def _watch_for_the_end(agent: service.Agent) -> None:
         return
 
     def shutdown(self: dist.ProcessGroup) -> None:
+        nonlocal destroyed
         if self is dist.group.WORLD:
             error = sys.exception()
+            destroyed = _count if error is None else None
             closing(agent, "failing" if isinstance(error, Exception) else "sockets", error)
         torchs_shutdown(self)
 
     dist.ProcessGroup.shutdown = shutdown  # type: ignore[method-assign]
+
+
+def _is_behind_wrapper() -> bool:
+    """Whether `coordinator run` started another program, which then started this one."""
+    leader = os.environ.get("COORDINATOR_PROCESS", "").rpartition("/")[2]
+    return leader not in ("", str(os.getpid()))
 
 
 def _connect_timeout(timeout: timedelta) -> timedelta | None:

@@ -1,5 +1,6 @@
 """PyTorch's own TCPStore client, connected to a listener in this process that serves one of our stores."""
 
+import inspect
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -44,7 +45,8 @@ class Store(dist.TCPStore):
     def __init__(self, store: _native.Store, timeout: timedelta = timedelta(minutes=5)) -> None:
         if not isinstance(store, _native.Store):
             raise TypeError(f"expected a coordination_service.Store, such as agent.store(), not {type(store).__name__}")
-        connect(self, dist.TCPStore.__init__, _native._serve_tcpstore(store), timeout)
+        # The listener may chance to get the number of MASTER_PORT, which the wrapped constructor would redirect.
+        connect(self, inspect.unwrap(dist.TCPStore.__init__), _native._serve_tcpstore(store), timeout)
         _every_store.append(self)
 
     set = _confirmed("set")

@@ -342,3 +342,39 @@ def test_a_breakpoint_on_one_rank_reads_a_pipe(tmp_path: Path) -> None:
     typed = "up\np answer + 1000\nc\n"
     ended = subprocess.run(command, input=typed, env=environment(), capture_output=True, text=True, timeout=LIMIT)
     assert ended.returncode == 0 and "1041" in ended.stdout, ended
+
+
+def test_a_wrapper_may_fall_back_and_a_script_may_become_another_program(tmp_path: Path) -> None:
+    body = """
+    if __name__ == "__main__":
+        dist.init_process_group("gloo")
+        if sys.argv[1] == "first":
+            destroy_process_group()
+            raise MemoryError
+        os.execvp("sh", ["sh", "-c", "sleep 2; echo evaluated"])
+    """
+    words = " ".join(map(str, script(tmp_path, PRELUDE, body)))
+    ended = run("--torch -n 1", ["sh", "-c", f"{words} first || {words} second"])
+    assert ended.status == 0 and "evaluated" in ended.output, ended.output
+
+
+def test_a_fork_servers_loader_ends_with_its_task(tmp_path: Path) -> None:
+    body = """
+    if __name__ == "__main__":
+        options = {"num_workers": 1, "multiprocessing_context": "forkserver", "persistent_workers": True}
+        loader = torch.utils.data.DataLoader(range(3), **options)
+        print("read", len(list(loader)))
+    """
+    ended = run("--torch -n 1", script(tmp_path, PRELUDE, body))
+    assert ended.status == 0 and "read 3" in ended.output, ended.output
+
+
+def test_a_crash_in_native_code_leaves_its_python_stack(tmp_path: Path) -> None:
+    body = """
+    import ctypes
+    def my_kernel():
+        ctypes.string_at(0)
+    my_kernel()
+    """
+    ended = run("--torch -n 1", script(tmp_path, body))
+    assert "in my_kernel" in ended.output and "SIGSEGV" in ended.last_line, ended.output

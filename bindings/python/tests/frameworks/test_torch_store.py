@@ -117,6 +117,7 @@ def test_random_calls_get_the_answers_of_tcpstore(ours: Store, theirs: dist.Stor
             expected = outcome(reference, call, arguments)
         actual = outcome(subject, call, arguments)
         assert (type(actual), actual) == (type(expected), expected), f"step {step}: {call}{arguments!r:.300}"
+    ours.set_timeout(PATIENT)
     assert sorted(ours.list_keys()) == sorted(theirs.list_keys())
     assert ours.multi_get(theirs.list_keys()) == theirs.multi_get(theirs.list_keys())
 
@@ -290,9 +291,11 @@ def test_a_barrier_waits_for_everyone(either: dist.Store, reach: Reach) -> None:
 
 def test_gloo_forms_a_group(ours: Store, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    clients = [ours, ours.clone()]
 
     def total(rank: int) -> float:
-        group = dist.ProcessGroupGloo(prefixed(ours), rank, 2, PATIENT)
+        # A client makes one call at a time, so each rank needs its own.
+        group = dist.ProcessGroupGloo(prefixed(clients[rank]), rank, 2, PATIENT)
         tensor = torch.tensor([rank + 1.0])
         group.allreduce([tensor]).wait()
         return tensor.item()

@@ -47,7 +47,9 @@ def what_ranks_see(launcher: list[str], hosts: list[str], directory: Path, varia
 
     with ThreadPoolExecutor() as pool:
         # One line does not say which of the hosts that share it is which.
-        printed = sorted(f"{hosts.index(line)}: {lines}" for line, lines in zip(hosts, pool.map(host, hosts), strict=True))
+        printed = sorted(
+            f"{hosts.index(line)}: {lines}" for line, lines in zip(hosts, pool.map(host, hosts), strict=True)
+        )
     logs = [path for path in directory.glob("logs/*/attempt_0/**/*.log") if path.stat().st_size]
     return printed + sorted(f"{path.parts[-2:]}: {sorted(path.read_text().splitlines())}" for path in logs)
 

@@ -79,8 +79,10 @@ pub struct Run {
 #[derive(Default)]
 pub struct Translated {
     pub torchrun: Option<Arc<Torchrun>>,
-    /// This host holds the coordinator whatever a launcher says. If the port is taken, it joins at this address.
+    /// This host holds the coordinator whatever a launcher says, and the others look for it at this address.
     pub endpoint: Option<String>,
+    /// If the port is taken, it joins there. With fixed ranks, whoever has the port is another job.
+    pub may_share_endpoint: bool,
     /// What to add to its name unless it holds the coordinator, which may be another `run` on this machine.
     pub name_suffix: String,
     pub host_rank: Option<usize>,
@@ -219,7 +221,7 @@ impl Run {
                     site.address = Some(await_address(path)?);
                 }
                 (Err(taken), _)
-                    if is_address_in_use(&taken) && self.translated.endpoint.is_some() =>
+                    if is_address_in_use(&taken) && self.translated.may_share_endpoint =>
                 {
                     log::warn!(
                         "{}, so this host joins whatever listens there",

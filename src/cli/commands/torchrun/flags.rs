@@ -159,6 +159,18 @@ impl Flags {
             }
         }
         flags.script = words.cloned().collect();
+        // An unset shell variable must not quietly make the job smaller.
+        for name in [
+            "nnodes",
+            "nproc-per-node",
+            "node-rank",
+            "master-port",
+            "max-restarts",
+        ] {
+            if flags.given.contains_key(name) && flags.get(name).is_none() {
+                return usage(format!("--{name} is empty"));
+            }
+        }
         for (name, ..) in FLAGS
             .iter()
             .filter(|(name, ..)| !WITHOUT_VARIABLE.contains(name))

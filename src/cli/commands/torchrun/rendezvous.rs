@@ -88,6 +88,7 @@ pub fn translate(flags: &Flags, translated: &mut Translated) -> Outcome<Vec<Stri
     if holds_coordinator {
         words.push(format!("--bind=[::]:{}", endpoint.port));
         translated.endpoint = Some(endpoint.to_string());
+        translated.may_share_endpoint = !is_static;
     } else {
         words.push(format!("--join={endpoint}"));
     }
