@@ -92,7 +92,7 @@ pub mod testing;
 
 pub use agent::{
     Agent, AgentBuilder, AgentState, Gathered, Group, ItemGuard, LockGuard, Number, Pending,
-    Section, Store, StoreBuilder, Watch, WatchEvent,
+    Section, Store, StoreBuilder, Tracker, Watch, WatchEvent,
 };
 pub use cluster::task::{IntoTask, TaskId, TaskState, TaskStatus};
 pub use cluster::topology::{Device, GlobalDevice, Topology};

@@ -182,3 +182,19 @@ impl fmt::Debug for Host {
             .finish_non_exhaustive()
     }
 }
+
+#[cfg(feature = "cli")]
+impl Host {
+    /// The number of the latest look that the coordinator has asked for, or 0.
+    pub(crate) fn wanted_look(&self) -> u64 {
+        self.session.wanted_look()
+    }
+
+    pub(crate) fn report_sightings(
+        &self,
+        look: u64,
+        tasks: Vec<crate::protocol::progress::Sighting>,
+    ) -> Result<()> {
+        self.call(Request::Sightings { look, tasks }).map(drop)
+    }
+}

@@ -16,6 +16,7 @@ mod pending;
 mod resilience;
 pub(crate) mod session;
 mod store;
+mod tracker;
 mod watch;
 
 #[cfg(test)]
@@ -33,4 +34,5 @@ pub use member::AgentState;
 pub use pending::Pending;
 pub use resilience::Section;
 pub use store::Store;
+pub use tracker::Tracker;
 pub use watch::{Watch, WatchEvent};

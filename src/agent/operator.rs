@@ -1,17 +1,34 @@
 //! What an operator asks of a coordinator. Any store can, whether or not it belongs to a task.
 
+use std::thread;
+use std::time::Duration;
+
 use super::store::Store;
 use super::watch::Watch;
 use crate::cluster::task::IntoTask;
 use crate::error::Result;
 use crate::protocol::Request;
-use crate::status::{HistoryEntry, Status};
+use crate::status::{HistoryEntry, Stacks, Status};
 
 impl Store {
     /// What the cluster and each of its tasks are doing. Its cost grows with the number of tasks.
     pub fn status(&self) -> Result<Status> {
         let json = self.ask(Request::Status { json: true }, &[])?;
         Status::from_json(&String::from_utf8_lossy(&json))
+    }
+
+    /// Where each task of a job under `coordinator run` is now. It takes half a second, or 3 s if a host is silent.
+    /// For any other job: `FailedPrecondition`.
+    pub fn stacks(&self) -> Result<Stacks> {
+        let mut is_new = true;
+        loop {
+            let stacks = Stacks::from_json(&self.ask(Request::Stacks { is_new }, &[])?)?;
+            if stacks.is_complete {
+                return Ok(stacks);
+            }
+            is_new = false;
+            thread::sleep(Duration::from_millis(100));
+        }
     }
 
     /// The [history](Status::history) so far, and then each entry as it is made.

@@ -71,6 +71,8 @@ enum Command {
     Barrier(barrier::Barrier),
     /// Hold a lock while a command runs
     Lock(lock::Lock),
+    /// Show where each task of a `run` is, the odd ones first
+    Stacks(operate::Stacks),
     /// Fail one task as if it had died; a recoverable job goes on without it
     Evict(operate::Evict),
     /// Retire one host of a job across hosts, when the tasks next checkpoint
@@ -137,6 +139,7 @@ pub fn main(own_command: &[OsString], arguments: impl IntoIterator<Item = OsStri
         Command::Pop(command) => command.run(own_command),
         Command::Barrier(command) => command.run(),
         Command::Evict(command) => command.run(),
+        Command::Stacks(command) => command.run(),
         Command::Drain(command) => command.run(),
         Command::Lock(command) => command.run(own_command),
         Command::Abort(command) => command.run(),

@@ -1,11 +1,13 @@
 //! The threads that talk to the coordinator, so that the supervisor never waits.
 
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
+use super::looks::look_at;
 use crate::hosts::{Host, Order, Report};
 use crate::{Code, Result};
 
@@ -17,6 +19,9 @@ pub struct Connection {
     /// An error is the last.
     pub orders: Receiver<Result<Order>>,
     reports: Sender<Report>,
+    /// The latest look that has been begun, and its thread.
+    look: u64,
+    looker: Option<JoinHandle<()>>,
 }
 
 impl Connection {
@@ -46,6 +51,8 @@ impl Connection {
             host,
             orders,
             reports,
+            look: 0,
+            looker: None,
         })
     }
 
@@ -55,6 +62,23 @@ impl Connection {
             Err(cause) if cause.code() != Code::DeadlineExceeded => Ok(Duration::from_millis(50)),
             lease => lease,
         }
+    }
+
+    /// Begins the look that the coordinator has asked for, if any. `tasks` gives the rank and the pid of each.
+    pub fn look_if_wanted(
+        &mut self,
+        own_program: PathBuf,
+        tasks: impl FnOnce() -> Vec<(usize, u32)>,
+    ) {
+        let look = self.host.wanted_look();
+        if look == self.look || self.looker.as_ref().is_some_and(|it| !it.is_finished()) {
+            return;
+        }
+        self.look = look;
+        let (host, tasks) = (self.host.clone(), tasks());
+        // The coordinator does without a look that fails.
+        let take = move || _ = host.report_sightings(look, look_at(&own_program, &tasks));
+        self.looker = thread::Builder::new().spawn(take).ok();
     }
 
     /// It never waits. Only a flood of signals could fill the queue, and those repeat each other.

@@ -10,6 +10,7 @@
 //! | `exit` | what kind of end a process has had |
 //! | `role`, `enlister`, `connection`, `relay` | holding or reaching the coordinator |
 //! | `process`, `guard` | starting processes, so that none outlives `run` |
+//! | `looks` | what the tasks are doing, and their stacks |
 //! | `streams` | the tasks' output |
 //! | `torch`, `torchrun` | what a task gets under `--torch`, and from torchrun's own flags |
 
@@ -19,6 +20,7 @@ mod enlister;
 mod exit;
 pub mod guard;
 pub mod limits;
+mod looks;
 mod process;
 mod ready_check;
 mod relay;

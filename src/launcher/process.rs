@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{self, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -104,6 +104,14 @@ impl Spawner {
             job_reader: Arc::new(reader),
             job_writer: Some(writer),
         })
+    }
+
+    /// The program that this process was started as.
+    pub fn own_program(&self) -> PathBuf {
+        self.own_command
+            .first()
+            .map(PathBuf::from)
+            .unwrap_or_default()
     }
 
     /// What a task is started with, before its own variables are added.

@@ -4,15 +4,24 @@ use super::streams::traceback;
 use crate::hosts::Failure;
 use crate::output::console::say;
 
+/// The line of a failure's output after which comes the stack of a task that hung.
+pub const STACK_HEADING: &str = "[its stack]";
+
 /// Says the last output of the task that is blamed, and returns the root cause in words.
 pub fn introduce(failure: &Failure, has_shown_culprit: bool) -> String {
     let Failure { cause, output, .. } = failure;
+    let heading = output.iter().rposition(|line| line == STACK_HEADING);
+    let (output, stack) = output.split_at(heading.unwrap_or(output.len()));
     let exception = traceback::last_exception(output);
     // The traceback is on the console already, and the root cause names its exception.
     let is_known = exception.is_some() && has_shown_culprit;
     if let Some(task) = cause.origin().filter(|_| !output.is_empty() && !is_known) {
         say(&format!("the last output of {task}:"));
         output.iter().for_each(|line| say(&format!("  {line}")));
+    }
+    if let (Some(task), [_, frames @ ..]) = (cause.origin(), stack) {
+        say(&format!("the stack of {task}, the innermost call first:"));
+        frames.iter().for_each(|line| say(&format!("  {line}")));
     }
     match exception {
         // A task that has reported its exception has named it in the root cause.

@@ -1,6 +1,8 @@
 //! This host's tasks in one generation. Times are by the supervisor's clock.
 
+use std::path::Path;
 use std::process::ExitStatus;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -9,11 +11,12 @@ use super::exit::{self, Sigterm};
 use super::process::{OUTPUT_LINGER, Output, Spawner, Variables};
 use super::torch::Torch;
 use super::worker::{Census, KILL_GRACE, Worker};
+use super::{looks, summary};
 use crate::hosts::{Demand, ExitKind, Placement, Policy, Report, TaskOrder};
 use crate::output::console::say;
 use crate::sys::family::Processes;
 use crate::text::show_duration;
-use crate::{Error, TaskId};
+use crate::{Code, Error, TaskId};
 
 /// How long a task whose agent has ended gets to exit by itself, before it is sent SIGTERM.
 const TIME_TO_EXIT: Duration = Duration::from_secs(1);
@@ -39,6 +42,14 @@ enum Reported {
 struct Stop {
     /// The task that it blames, if that is one of these.
     culprit: Option<usize>,
+    /// Gives its stack, if it hangs.
+    stack: Option<JoinHandle<Vec<String>>>,
+}
+
+impl Stop {
+    fn is_reading_stack(&self) -> bool {
+        self.stack.as_ref().is_some_and(|it| !it.is_finished())
+    }
 }
 
 pub struct Tasks {
@@ -96,6 +107,14 @@ impl Tasks {
 
     pub fn worker(&self, local_rank: usize) -> Option<&Worker> {
         self.workers.get(local_rank)
+    }
+
+    /// The rank and the pid of each task that runs.
+    pub fn pids(&self) -> Vec<(usize, u32)> {
+        self.workers
+            .iter()
+            .filter_map(|it| Some((it.order.rank, it.pid()?)))
+            .collect()
     }
 
     pub fn has_processes(&self) -> bool {
@@ -265,10 +284,23 @@ impl Tasks {
     }
 
     /// `restarts` says that another generation waits for these tasks to end.
-    pub fn stop(&mut self, now: Duration, cause: &Error, restarts: bool) {
+    pub fn stop(&mut self, now: Duration, cause: &Error, restarts: bool, own_program: &Path) {
         let is_blamed = |worker: &Worker| cause.origin() == Some(&worker.order.task);
         let culprit = self.workers.iter().position(is_blamed);
-        self.stop = Some(Stop { culprit });
+        let hangs = cause.code() == Code::DeadlineExceeded && !cause.is_reported();
+        let hanging = culprit
+            .filter(|_| hangs)
+            .and_then(|it| self.workers[it].pid());
+        let own_program = own_program.to_owned();
+        let read = |pid| {
+            thread::Builder::new()
+                .spawn(move || looks::stack_of(&own_program, pid))
+                .ok()
+        };
+        // The order comes again after Ctrl-C.
+        let earlier = self.stop.take().and_then(|it| it.stack);
+        let stack = earlier.or_else(|| hanging.and_then(read));
+        self.stop = Some(Stop { culprit, stack });
         for worker in &mut self.workers {
             // Neither a torchrun script nor a task without an agent handles any error of ours.
             let is_deaf = self.torch.is_some() || (restarts && !worker.order.has_joined);
@@ -319,8 +351,16 @@ impl Tasks {
             Grace::None => self.stop_grace,
             _ => KILL_GRACE,
         };
-        for worker in &mut self.workers {
-            worker.poll(now, stop_grace, is_hurried, &census, spawner);
+        // A signal would end a task whose stack is being read.
+        let being_read = self
+            .stop
+            .as_ref()
+            .filter(|it| it.is_reading_stack())
+            .and_then(|it| it.culprit);
+        for (local_rank, worker) in self.workers.iter_mut().enumerate() {
+            if being_read != Some(local_rank) {
+                worker.poll(now, stop_grace, is_hurried, &census, spawner);
+            }
         }
         let may_have_store =
             self.placement.host_rank == 0 && !self.have_joined() && self.has_processes();
@@ -351,8 +391,17 @@ impl Tasks {
         if !output.is_none_or(Output::has_ended) && now < since + OUTPUT_LINGER {
             return None;
         }
-        self.stop = None;
-        let output = output.map(|it| it.tail.lines()).unwrap_or_default();
+        let mut output = output.map(|it| it.tail.lines()).unwrap_or_default();
+        let reader = self.stop.take()?.stack.filter(JoinHandle::is_finished);
+        if let Some(stack) = reader
+            .and_then(|it| it.join().ok())
+            .filter(|it| !it.is_empty())
+        {
+            // Only twenty lines are kept.
+            output.drain(..output.len().saturating_sub(3));
+            output.push(summary::STACK_HEADING.to_owned());
+            output.extend(stack.into_iter().take(16));
+        }
         Some(Report::Stopped { generation, output })
     }
 

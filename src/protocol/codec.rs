@@ -204,17 +204,19 @@ impl<A: Wire, B: Wire> Wire for (A, B) {
 
 /// Encodes a struct as the listed fields, in that order.
 ///
-/// The fields after `optional` are left out together if all have their defaults, so such a record must end
-/// its message. The fields after `left out` are never encoded.
+/// The fields after each `optional` are left out together if they and all that follow have their defaults, so such
+/// a record must end its message. The fields after `left out` are never encoded.
 macro_rules! record {
-    ($name:ident: $($field:ident),+; optional: $($optional:ident),+) => {
+    ($name:ident: $($field:ident),+ $(; optional: $($optional:ident),+)+) => {
         impl $crate::protocol::Wire for $name {
             fn put(&self, out: &mut Vec<u8>) {
                 $($crate::protocol::Wire::put(&self.$field, out);)+
                 let plain = $name::default();
-                if $(self.$optional != plain.$optional)||+ {
+                let differs = [$($(self.$optional != plain.$optional)||+),+];
+                let mut sent = 0..differs.iter().rposition(|it| *it).map_or(0, |last| last + 1);
+                $(if sent.next().is_some() {
                     $($crate::protocol::Wire::put(&self.$optional, out);)+
-                }
+                })+
             }
 
             fn take(input: &mut &[u8]) -> $crate::Result<$name> {
@@ -222,9 +224,9 @@ macro_rules! record {
                     $($field: $crate::protocol::Wire::take(input)?,)+
                     ..$name::default()
                 };
-                if !input.is_empty() {
+                $(if !input.is_empty() {
                     $(record.$optional = $crate::protocol::Wire::take(input)?;)+
-                }
+                })+
                 Ok(record)
             }
         }

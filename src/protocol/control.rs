@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::codec::record;
 use crate::error::{Code, Error};
 use crate::protocol::lease::LockReport;
+use crate::protocol::progress::Progress;
 use crate::protocol::sync_point::{Agreement, Proposal};
 
 /// Names one call.
@@ -64,8 +65,13 @@ pub struct Heartbeat {
     pub spans: Vec<Span>,
     /// Absent until the client first asks for a lock.
     pub locks: Option<LockReport>,
+    /// Absent while the task follows no group of its own.
+    pub progress: Option<Progress>,
+    /// The client is a host that can look at its tasks.
+    pub takes_looks: bool,
 }
-record!(Heartbeat: probe, cancels, acks, sections, proposal, report, goodbye; optional: spans, locks);
+record!(Heartbeat: probe, cancels, acks, sections, proposal, report, goodbye; optional: spans, locks;
+    optional: progress, takes_looks);
 
 /// The coordinator's answer to a heartbeat, also sent unasked when it has news.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -80,5 +86,7 @@ pub struct HeartbeatResponse {
     pub closed: Option<Error>,
     /// That of the heartbeat which this answers, if it has renewed the client's lease. Otherwise 0.
     pub stamp: u64,
+    /// The look that a host is to take, if its heartbeat has offered that. Otherwise 0.
+    pub look: u64,
 }
-record!(HeartbeatResponse: probe, agreement, failure, closed; optional: stamp);
+record!(HeartbeatResponse: probe, agreement, failure, closed; optional: stamp; optional: look);

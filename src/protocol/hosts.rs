@@ -28,13 +28,17 @@ pub struct Policy {
     pub preempt_status: Option<u8>,
     /// Whether the tasks were written for torchrun.
     pub torch: bool,
+    /// How long tasks may wait for one of them before the generation fails. Hosts are not told it.
+    pub hang_timeout: Option<Duration>,
+    /// The exit codes after which the job is not restarted. Hosts are not told them.
+    pub no_restart_on: Vec<u8>,
     /// The job has only the host that holds the coordinator, so nothing is said of hosts.
     pub(crate) is_standalone: bool,
     /// A launcher in the coordinator's process says each root cause, so the log need not.
     pub(crate) is_launchers: bool,
 }
 record!(Policy: min_hosts, max_hosts, settle, max_restarts, connect_timeout, preempt_grace, preempt_status, torch;
-    left out: is_standalone, is_launchers);
+    left out: hang_timeout, no_restart_on, is_standalone, is_launchers);
 
 impl Policy {
     /// The defaults, for a job on so many hosts.
@@ -48,6 +52,8 @@ impl Policy {
             preempt_grace: Duration::from_secs(30),
             preempt_status: Some(75),
             torch: false,
+            hang_timeout: None,
+            no_restart_on: Vec::new(),
             is_standalone: false,
             is_launchers: false,
         }

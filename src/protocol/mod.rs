@@ -14,6 +14,7 @@ pub mod hosts;
 pub mod key;
 pub mod lease;
 pub mod link;
+pub mod progress;
 pub mod sync_point;
 pub mod token;
 

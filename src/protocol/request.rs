@@ -190,6 +190,15 @@ pub enum Request {
     },
     /// The reply's payload is the host's `RolePlace`, if it has tasks.
     RolePlace,
+    /// What a host has seen in a look.
+    Sightings {
+        look: u64,
+        tasks: Vec<super::progress::Sighting>,
+    },
+    /// The reply's payload is the latest look so far, as JSON.
+    Stacks {
+        is_new: bool,
+    },
     /// The process of the host with this incarnation has died, and so have its tasks.
     HostEnded {
         host: u64,
@@ -242,12 +251,14 @@ choice!(Request, "request":
     0x43 => Evict { task, reason },
     0x44 => WatchHistory,
     0x45 => Drain { host },
+    0x46 => Stacks { is_new },
     0x50 => Enlist { offer, ip },
     0x51 => NextOrder,
     0x52 => HostReport { report },
     0x53 => EnlistJobs { offer, ip, jobs, identity },
     0x54 => HostEnded { host },
     0x55 => RolePlace,
+    0x56 => Sightings { look, tasks },
 );
 
 impl Request {

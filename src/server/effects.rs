@@ -67,6 +67,7 @@ fn log(event: &Event, config: &Config) {
     let layout = &config.layout;
     match event {
         Event::Hosts(words) => crate::logging::info!("{words}"),
+        Event::Hang(words) => crate::logging::warn!("{words}"),
         Event::JobEnded(_) => {}
         Event::Formed { generation } if layout.size() == 0 => {
             crate::logging::info!("generation {generation} has formed");

@@ -311,6 +311,7 @@ impl Reader<'_> {
             state::Event::Lost(cause) => Event::Lost(self.failure(cause)),
             state::Event::Replaced { rank, .. } => Event::Replaced(*rank),
             state::Event::Hosts(_) | state::Event::JobEnded(_) => unreachable!("it has no hosts"),
+            state::Event::Hang(_) => unreachable!("its tasks follow no groups"),
             state::Event::SyncPoint { step } => Event::SyncPoint(*step),
         }
     }

@@ -363,6 +363,7 @@ impl View<'_> {
             hosts_summary: hosts.map(Hosts::summary),
             phase,
             failure,
+            stacks: None,
             tasks: (0..self.config.layout.size()).map(task).collect(),
             is_steady: self.is_steady(&waits, &store_waits),
             waits,

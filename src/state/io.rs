@@ -125,6 +125,8 @@ pub enum Event {
     SyncPoint { step: u64 },
     /// Something has happened to the job's hosts, in words.
     Hosts(String),
+    /// Some task holds the others up, in words.
+    Hang(String),
     /// A job that has hosts is over, and no generation follows.
     JobEnded(Result<()>),
 }

@@ -1,7 +1,7 @@
 //! The coordinator's rules, with no clock, thread, lock, socket or random number.
 //!
 //! [`State::apply`] is the one way in, and its [`Output`] the one way out. The rules themselves
-//! are in seven parts, each of which keeps its fields private:
+//! are in eight parts, each of which keeps its fields private:
 //!
 //! | Part | Decides | Reads |
 //! |---|---|---|
@@ -11,6 +11,7 @@
 //! | `store` | keys, queues and watches | `sessions` |
 //! | `locks` | who holds each lock, and when a lost holder's is free | `sessions` |
 //! | `blame` | when a task that is about to fail may go ahead | `sessions`, `membership` |
+//! | `hangs` | who holds up the tasks' own collectives, and when that ends the generation | `membership` |
 //! | `hosts` | which hosts run the tasks, and when the job restarts or ends | `sessions`, `membership` |
 //!
 //! No part changes another. This file and `requests` give each input to its part, `tick` fires their
@@ -23,6 +24,7 @@ mod call;
 mod config;
 mod deadlines;
 mod describe;
+mod hangs;
 mod history;
 mod hosts;
 mod io;
@@ -34,6 +36,7 @@ pub mod records;
 mod requests;
 mod rounds;
 mod route;
+mod route_hangs;
 mod route_history;
 mod route_hosts;
 mod saving;
@@ -51,6 +54,7 @@ use self::call::Wait;
 pub use self::call::{CallId, ClientId, Time};
 pub use self::config::Config;
 use self::describe::View;
+use self::hangs::Hangs;
 use self::history::{History, Subject};
 use self::hosts::{Checkpoint, Hosts};
 pub use self::io::{Event, Input, Output, Response};
@@ -81,6 +85,7 @@ pub struct State {
     store: Store,
     locks: Locks,
     blame: BlameOrder,
+    hangs: Hangs,
     /// Only in a job whose tasks are started by hosts.
     hosts: Option<Hosts>,
     /// How far tasks have come since a notice. Hosts keep their own.
@@ -124,6 +129,7 @@ impl State {
             store: Store::new(config.limits.clone(), budget.clone()),
             locks: Locks::new(config.clone(), budget.clone()),
             blame: BlameOrder::new(config.heartbeat_timeout),
+            hangs: Hangs::new(config.hosts.as_ref().and_then(|it| it.hang_timeout)),
             history: History::new(config.started_at),
             latest_dead: Subject::default(),
             stragglers: Stragglers::new(config.clone()),
@@ -338,28 +344,31 @@ impl State {
             }
         }
         self.sessions.acknowledge(client, &heartbeat.acks);
-        if !heartbeat.spans.is_empty()
-            && let Some(rank) = self.membership.member_rank(&self.sessions, client)
-        {
-            self.stragglers
-                .take_spans(self.now, &self.membership, rank, &heartbeat.spans);
+        let rank = self.membership.member_rank(&self.sessions, client);
+        if let Some(rank) = rank {
+            self.hangs.hear(self.now, rank, heartbeat.progress.as_ref());
+            if !heartbeat.spans.is_empty() {
+                self.stragglers
+                    .take_spans(self.now, &self.membership, rank, &heartbeat.spans);
+            }
         }
         self.checkpoint.hear(heartbeat);
         if let Some(hosts) = &mut self.hosts {
             hosts.hear_task(heartbeat);
             let is_failing = heartbeat.report.is_some() || heartbeat.goodbye.is_some();
-            if is_failing
-                && self
-                    .membership
-                    .member_rank(&self.sessions, client)
-                    .is_some()
-            {
+            if is_failing && rank.is_some() {
                 self.blame_dying_host(None);
             }
+        }
+        if let Some((rank, (_, report))) = rank.zip(heartbeat.report.as_ref()) {
+            self.blame_late_task(rank, report);
         }
         self.decide(|membership, context| membership.hear(context, client, heartbeat));
         self.route();
         let mut response = self.heartbeat_response(client);
+        if heartbeat.takes_looks {
+            response.look = self.hangs.look_for(self.now, client);
+        }
         if let Some(report) = &heartbeat.locks
             && heartbeat.goodbye.is_none()
         {
@@ -517,6 +526,7 @@ impl State {
             ..self.view(awake).snapshot(self.counters)
         };
         self.launched.describe(awake, &mut status);
+        self.describe_hang(awake, &mut status);
         status
     }
 

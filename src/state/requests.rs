@@ -150,6 +150,8 @@ impl State {
                 Ok(Step::Done(Answer::done()))
             }
             Request::RolePlace => self.serve_host(|hosts, _| Ok(hosts.role_place(call.client))),
+            Request::Sightings { look, tasks } => self.take_sightings(call.client, look, tasks),
+            Request::Stacks { is_new } => self.stacks(is_new),
             Request::HostEnded { host } => {
                 let hosts = self.hosts.as_mut().ok_or_else(takes_no_hosts)?;
                 hosts.take_end_of(now, host);

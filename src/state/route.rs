@@ -81,6 +81,7 @@ impl State {
             }
             Change::Replaced { rank } => {
                 self.rounds.task_replaced(rank);
+                self.hangs.hear(self.now, rank, None);
                 self.ask_hosts(|hosts, context| hosts.take_replacement(context, rank));
                 let task = self.config.layout.task(rank);
                 self.blame.forget_ended();
@@ -90,6 +91,7 @@ impl State {
             Change::JoinedLate { .. } | Change::ExitedUnformed { .. } => {}
             Change::Formed { generation, .. } => {
                 self.rounds.begin_generation();
+                self.hangs.begin_generation();
                 self.blame.forget_ended();
                 self.store.begin_generation(generation);
                 self.ask_hosts(Hosts::take_formation);

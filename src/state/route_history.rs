@@ -101,7 +101,7 @@ impl State {
         self.record(kind, self.subject(rank), message);
     }
 
-    fn subject(&self, rank: u32) -> Subject {
+    pub(super) fn subject(&self, rank: u32) -> Subject {
         let process = self.membership.task(rank).latest();
         let placed = || self.hosts.as_ref()?.host_of(rank);
         let host = process.map(|process| &*process.host).or_else(placed);

@@ -71,6 +71,9 @@ impl State {
             } => self.resize(generation, layout, is_placed_as_before),
             Decision::Notice => self.decide(Membership::preempt),
             Decision::Fail { cause, rank } => {
+                if let Some(rank) = rank {
+                    self.blame_late_task(rank, cause.message());
+                }
                 self.decide(|membership, context| membership.fail(context, cause, rank));
             }
             Decision::Lose { rank, cause } => {
@@ -161,6 +164,7 @@ impl State {
     fn resize(&mut self, generation: u64, layout: Layout, is_placed_as_before: bool) {
         self.forget_tasks();
         self.launched = Default::default();
+        self.hangs.forget_ranks();
         let config = Arc::new(Config {
             layout,
             ..Config::clone(&self.config)

@@ -20,6 +20,7 @@ impl State {
             self.expire(client);
         }
         self.locks.release_lapsed(self.now, &self.sessions);
+        self.review_hangs();
         self.route_hosts();
         self.ask_blame(BlameOrder::review);
         let until_deadline = self.next_deadline().saturating_sub(self.now);
@@ -66,9 +67,11 @@ impl State {
         } else if due == self.rounds.next_deadline() {
             if let Some(overdue) = self.rounds.pop_overdue(&self.membership) {
                 let whereabouts = self.view(self.now).whereabouts(&overdue.progress.missing);
+                let missing = overdue.progress.missing.first().copied();
                 let error = self
                     .rounds
                     .time_out(&self.membership, overdue, &whereabouts);
+                self.hangs.note_overdue(missing, &error);
                 self.record_timeout(&error);
             }
         } else {

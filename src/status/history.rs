@@ -66,6 +66,8 @@ pub enum HistoryKind {
     Straggler,
     /// A host has come, gone or been set aside, or a generation has been started on some.
     Host,
+    /// A task has held up the others' own collectives for longer than is usual.
+    Hang,
     /// A kind that only a later release knows.
     #[serde(other)]
     Other,

@@ -38,6 +38,7 @@ struct StatusJson {
     straggling_hosts: Vec<StragglerJson>,
     hosts: Vec<HostStatus>,
     hosts_summary: Option<String>,
+    stacks: Option<super::Stacks>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,6 +77,7 @@ impl Status {
             tasks: self.tasks.iter().map(TaskJson::new).collect(),
             hosts: self.hosts.clone(),
             hosts_summary: self.hosts_summary.clone(),
+            stacks: self.stacks.clone(),
             time: self.time,
             history: self.history.clone(),
             stragglers: StragglerJson::list(&self.stragglers),
@@ -98,6 +100,7 @@ impl Status {
         let tasks = json.tasks.into_iter().map(TaskJson::read);
         Ok(Status {
             time: json.time,
+            stacks: json.stacks,
             history: json.history,
             stragglers: StragglerJson::read(json.stragglers),
             straggling_hosts: StragglerJson::read(json.straggling_hosts),

@@ -25,6 +25,7 @@ mod metrics;
 mod page;
 mod recent;
 mod screen;
+mod stacks;
 mod stragglers;
 
 use std::fmt;
@@ -36,6 +37,7 @@ pub(crate) use self::counters::{Counters, FailureKind};
 pub use self::history::{HistoryEntry, HistoryKind};
 pub use self::hosts::{HostState, HostStatus};
 use self::json_text::as_seconds;
+pub use self::stacks::{StackGroup, Stacks};
 pub use self::stragglers::{Lateness, Straggler};
 use crate::cluster::task::{TaskId, TaskList, TaskStatus};
 use crate::error::Error;
@@ -68,6 +70,8 @@ pub struct Status {
     pub stragglers: Vec<Straggler>,
     /// The same for hosts, in a job that has several.
     pub straggling_hosts: Vec<Straggler>,
+    /// The latest look at the tasks, while they hang or after a failure.
+    pub stacks: Option<Stacks>,
     /// The number of keys in the store.
     pub keys: usize,
     /// The memory that counts against the store's limit.
@@ -192,6 +196,7 @@ impl Condition {
 #[non_exhaustive]
 pub struct OpenWait {
     /// The round's name, not escaped, or else the call that waits, such as `connect` or `shutdown`.
+    /// A wait in the tasks' own collectives is named `hang`.
     pub name: String,
     /// How many tasks have arrived.
     pub arrived: usize,
@@ -235,6 +240,19 @@ impl OpenWait {
             arrived: 0,
             age,
             missing: TaskList::new(Vec::new()),
+            summary,
+        }
+    }
+
+    /// The name of a wait in the tasks' own collectives.
+    pub(crate) const HANG: &str = "hang";
+
+    pub(crate) fn for_hang(summary: String, missing: TaskList, age: Duration) -> OpenWait {
+        OpenWait {
+            name: Self::HANG.to_owned(),
+            arrived: 0,
+            age,
+            missing,
             summary,
         }
     }

@@ -238,6 +238,14 @@ function showWaits(status) {
     list(waits, SHOWN.waits, wait => row(duration(wait.seconds), line(printable(wait.summary)))));
 }
 
+function showStacks({ stacks }) {
+  if (!stacks) return fill("stacks");
+  const toRow = ({ tasks, doing, stack }) => row(number(tasks.length),
+    line(printable(`${tasks.slice(0, 4).join(", ")}${tasks.length > 4 ? " and more" : ""}: ${doing}`)),
+    ...stack.split("\n").map(frame => note(printable(frame))));
+  fill("stacks", heading(`Stacks of ${duration(stacks.seconds)} ago, the odd ones first`), list(stacks.groups, SHOWN.waits, toRow));
+}
+
 // Hosts
 
 const stateName = state => state.replace("_", " ");
@@ -433,6 +441,7 @@ function show() {
   showGroups(status);
   showErrors(status);
   showWaits(status);
+  showStacks(status);
   showStragglers(status);
   showTimeline(status, end !== null);
   showEvents(status);

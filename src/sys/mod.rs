@@ -18,6 +18,8 @@ pub mod processes;
 pub mod signals;
 pub mod sockets;
 pub mod threads;
+#[cfg(feature = "cli")]
+pub mod usage;
 
 /// This host's name, from the kernel. It involves no look-up.
 pub fn host_name() -> String {

@@ -27,6 +27,7 @@ mod examples;
 mod failure;
 mod first_contact;
 mod generations;
+mod hangs;
 mod history;
 mod hosts;
 mod limits;

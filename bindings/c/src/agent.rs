@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::{process, ptr};
 
 use coordination_service::{
-    Agent, AgentBuilder, ClosingStage, Code, Error, Result, Section, TaskId,
+    Agent, AgentBuilder, ClosingStage, Code, Error, Result, Section, TaskId, Tracker,
 };
 
 use crate::arguments::{output, required, seconds, text};
@@ -32,6 +32,9 @@ pub struct coord_agent {
 pub struct coord_section {
     _open: Section,
 }
+
+/// Counts a task's operations in one group of its own.
+pub struct coord_tracker(Tracker);
 
 /// Is told of a failure. `root_cause` lasts until it returns. It must not throw an exception.
 pub type coord_failure_callback =
@@ -307,6 +310,56 @@ pub unsafe extern "C" fn coord_agent_section(
 #[unsafe(no_mangle)]
 pub extern "C" fn coord_section_free(section: Option<Box<coord_section>>) {
     contain(|| drop(section));
+}
+
+/// Has heartbeats carry this task's progress in a group of another library, so that a hang is laid to its task.
+/// Every member gives the same name, which no other group of the generation has. No call costs a round trip.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coord_agent_track(
+    agent: Option<&coord_agent>,
+    group: *const c_char,
+    tracker: *mut Option<Box<coord_tracker>>,
+) -> Option<Box<coord_error>> {
+    attempt(|| unsafe {
+        let tracker = output(tracker, "tracker")?;
+        *tracker = Some(Box::new(coord_tracker(
+            agent_of(agent)?.track(text(group, "group")?),
+        )));
+        Ok(())
+    })
+}
+
+/// Call it before each collective, with a word for its kind that is the same on all members.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coord_tracker_enter(
+    tracker: Option<&coord_tracker>,
+    operation: *const c_char,
+) -> Option<Box<coord_error>> {
+    attempt(|| unsafe {
+        let operation = text(operation, "operation")?;
+        tracker.inspect(|it| it.0.enter(operation));
+        Ok(())
+    })
+}
+
+/// Call it before each send to the task of this rank.
+#[unsafe(no_mangle)]
+pub extern "C" fn coord_tracker_send(tracker: Option<&coord_tracker>, to: usize) {
+    contain(|| _ = tracker.inspect(|it| it.0.send(to)));
+}
+
+/// Call it before each receive from the task of this rank.
+#[unsafe(no_mangle)]
+pub extern "C" fn coord_tracker_receive(tracker: Option<&coord_tracker>, from: usize) {
+    contain(|| _ = tracker.inspect(|it| it.0.receive(from)));
+}
+
+/// Stops following a group, and frees its tracker.
+#[unsafe(no_mangle)]
+pub extern "C" fn coord_tracker_free(tracker: Option<Box<coord_tracker>>) {
+    contain(|| drop(tracker));
 }
 
 /// Gives notice that the job is about to be stopped. The notice goes out at the next heartbeat or

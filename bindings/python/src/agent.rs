@@ -23,6 +23,7 @@ use crate::records::{self, Object};
 use crate::section::Section;
 use crate::shared;
 use crate::store::Store;
+use crate::tracker::Tracker;
 use crate::watch::Watch;
 
 /// One task's end of the cluster, not yet connected. Any number of threads may call it at once.
@@ -262,6 +263,12 @@ impl Agent {
     /// Goes on purpose, so that a new process can take this task's place in a recoverable job.
     fn hand_over(&self, py: Python<'_>) -> PyResult<()> {
         self.depart(py, service::Agent::hand_over)
+    }
+
+    /// Has heartbeats carry this task's progress in a group of another library, so that a hang is laid to its task.
+    /// Every member gives the same name, which no other group of the generation has. Keep the result.
+    fn track(&self, group: &str) -> Tracker {
+        Tracker(self.0.track(group))
     }
 
     /// Takes a place in the order of blame. `stage` is `sockets`, `reopened`, `failing` or `exiting`.

@@ -23,6 +23,7 @@ mod shared;
 mod stderr;
 mod store;
 mod tcpstore;
+mod tracker;
 mod watch;
 
 use std::ffi::OsString;
@@ -60,6 +61,7 @@ mod _native {
         shared::_share_agent,
         store::Store,
         tcpstore::_serve_tcpstore,
+        tracker::{_TorchHook, Tracker},
         viewer_key,
         watch::Watch,
     };

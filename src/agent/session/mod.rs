@@ -8,6 +8,7 @@ mod dial;
 mod heartbeat;
 mod manager;
 mod notifier;
+mod positions;
 mod samples;
 mod search;
 mod sections;

@@ -108,6 +108,11 @@ impl Sections {
         }
     }
 
+    /// An entry into a collective is a pass of no length.
+    pub fn sample_arrival(&mut self, awake: Duration) {
+        self.samples.add("collectives", awake, awake);
+    }
+
     pub fn take_spans(&mut self, awake: Duration, interval: Duration) -> Vec<Span> {
         self.samples.take(awake, interval)
     }

@@ -1,4 +1,4 @@
-//! `coordinator status`, `abort`, `evict` and `preempt`.
+//! `coordinator status`, `stacks`, `abort`, `evict` and `preempt`.
 
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
@@ -50,6 +50,34 @@ impl Status {
             }
             std::thread::sleep(Duration::from_secs(1));
         }
+    }
+}
+
+#[derive(Args)]
+pub struct Stacks {
+    /// Only these, such as worker:3
+    #[arg(value_name = "TASK", value_parser = task)]
+    tasks: Vec<TaskId>,
+    /// Print them as one line of JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    client: Client,
+}
+
+impl Stacks {
+    pub fn run(self) -> Outcome {
+        let mut stacks = self.client.connect()?.stacks()?;
+        let is_known = |task: &&TaskId| stacks.groups.iter().any(|it| it.tasks().contains(task));
+        if let Some(unknown) = self.tasks.iter().find(|task| !is_known(task)) {
+            return Err(Failure::Usage(format!("the job has no task {unknown}")));
+        }
+        stacks.retain(|task| self.tasks.is_empty() || self.tasks.contains(task));
+        match self.json {
+            true => writeln!(io::stdout(), "{}", stacks.to_json())?,
+            false => write!(io::stdout(), "{stacks}")?,
+        }
+        Ok(())
     }
 }
 

@@ -16,6 +16,14 @@ pub struct JobSettings {
     /// All tasks start again, or in a recoverable job only the dead one.
     #[arg(long, value_name = "K", value_parser = restarts)]
     max_restarts: Option<u64>,
+    /// Do not restart after a task exits with one of these codes, such as 2,78
+    #[arg(long, value_name = "CODES", value_parser = exit_code, value_delimiter = ',')]
+    no_restart_on: Vec<u8>,
+    /// Fail the tasks when they have waited this long for one of them, or have all been idle that long
+    ///
+    /// It is put off while that task reads or writes in earnest, or is in a debugger.
+    #[arg(long, value_name = "D", value_parser = hang_timeout)]
+    hang_timeout: Option<Duration>,
     /// After SIGTERM, how long the tasks have to checkpoint and exit [default: 30s]
     #[arg(long, value_name = "D", value_parser = duration)]
     preempt_grace: Option<Duration>,
@@ -40,6 +48,14 @@ fn restarts(text: &str) -> Result<u64, String> {
     }
     let restarts = count(text).map_err(|fault| format!("{fault}, nor `unlimited`"))?;
     Ok(restarts as u64)
+}
+
+fn hang_timeout(text: &str) -> Result<Duration, String> {
+    let timeout = duration(text)?;
+    match timeout >= Duration::from_secs(1) {
+        true => Ok(timeout),
+        false => Err("it must be at least 1s; for no limit, leave it out".to_owned()),
+    }
 }
 
 fn exit_code(text: &str) -> Result<u8, String> {
@@ -70,6 +86,8 @@ impl JobSettings {
             connect_timeout: connect_timeout.unwrap_or(usual.connect_timeout),
             preempt_grace: self.preempt_grace.unwrap_or(usual.preempt_grace),
             preempt_status: self.preempt_status.or(usual.preempt_status),
+            hang_timeout: self.hang_timeout,
+            no_restart_on: self.no_restart_on.clone(),
             ..usual
         })
     }
@@ -112,6 +130,8 @@ impl JobSettings {
     /// Refuses the flags that mean nothing where something else starts the tasks.
     pub fn check_no_launcher(&self) -> Outcome {
         needs_nodes("--max-restarts", self.max_restarts.is_some())?;
+        needs_nodes("--no-restart-on", !self.no_restart_on.is_empty())?;
+        needs_nodes("--hang-timeout", self.hang_timeout.is_some())?;
         needs_nodes("--preempt-grace", self.preempt_grace.is_some())?;
         needs_nodes("--preempt-status", self.preempt_status.is_some())?;
         self.check_no_hosts()

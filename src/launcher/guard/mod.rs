@@ -76,6 +76,13 @@ pub fn become_program(parent: u32, program: &[OsString], separation: &Separation
     #[cfg(target_os = "linux")]
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
         .map_err(io::Error::from)?;
+    // Under Yama, this lets the launcher's py-spy read the stack. Without Yama it fails, and is not needed.
+    #[cfg(target_os = "linux")]
+    if let Some(parent) =
+        rustix::process::Pid::from_raw(parent.cast_signed()).filter(|_| separation.has_session)
+    {
+        let _ = rustix::process::set_ptracer(rustix::process::PTracer::ProcessID(parent));
+    }
     if parent_id() != parent {
         return Err(error!(
             Aborted,

@@ -260,6 +260,8 @@ impl Supervisor {
     fn poll(&mut self) -> Option<End> {
         let now = self.clock.read();
         let spawner = &mut self.setup.spawner;
+        let pids = || self.tasks.as_ref().map(Tasks::pids).unwrap_or_default();
+        self.connection.look_if_wanted(spawner.own_program(), pids);
         if let Some(report) = self
             .ready_check
             .as_mut()

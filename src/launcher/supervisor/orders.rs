@@ -70,9 +70,10 @@ impl Supervisor {
                     Asked::Interruption(signal) => signal,
                     _ => Signal::INT,
                 };
+                let own_program = self.setup.spawner.own_program();
                 if let Some(tasks) = self.tasks_of(generation) {
                     tasks.interrupt(now, interrupts, signal);
-                    tasks.stop(now, &cause, restarts);
+                    tasks.stop(now, &cause, restarts, &own_program);
                 } else {
                     let output = Vec::new();
                     self.connection

@@ -313,6 +313,8 @@ impl Model {
             | Request::NextOrder
             | Request::HostReport { .. }
             | Request::RolePlace
+            | Request::Sightings { .. }
+            | Request::Stacks { .. }
             | Request::HostEnded { .. } => unreachable!("hosts have a simulation of their own"),
             Request::WatchHistory => unreachable!("the model does not predict the history's words"),
             Request::Preempt => {

@@ -122,7 +122,7 @@ pub fn event(event: &Event) -> String {
         Event::Ended(Err(cause)) => format!("the cluster has failed with {}", cause.code()),
         Event::Lost(cause) => format!("a task was lost with {}", cause.code()),
         Event::Replaced { rank, .. } => format!("rank {rank} was replaced"),
-        Event::Hosts(words) => words.clone(),
+        Event::Hosts(words) | Event::Hang(words) => words.clone(),
         Event::JobEnded(Ok(())) => "the job has ended".to_owned(),
         Event::JobEnded(Err(cause)) => format!("the job has ended with {}", cause.code()),
         Event::SyncPoint { step } => format!("the sync point is step {step}"),

@@ -155,7 +155,7 @@ impl Hosts {
         }
         if !follows_notice {
             if let Some((_, name)) = culprit {
-                self.table.count_failure(&name);
+                self.charge(name, &failure);
             }
             self.use_restart(&failure.cause);
             failure.restarts = self.restarts;

@@ -15,6 +15,7 @@
 mod checkpoint;
 mod describe;
 mod ending;
+mod evidence;
 mod fences;
 mod format1;
 mod gather;
@@ -38,6 +39,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::checkpoint::Checkpoint;
+use self::evidence::Charge;
 use self::fences::Fences;
 use self::jobs::Jobs;
 use self::pause::Pauses;
@@ -151,6 +153,7 @@ pub struct Hosts {
     /// When a host last came, if one has since that generation was opened.
     latest_arrival: Option<Time>,
     fences: Fences,
+    charge: Option<Charge>,
     /// When to look again, although nothing has happened.
     next_review: Time,
     needs_review: bool,
@@ -187,6 +190,7 @@ impl Hosts {
             failure: None,
             latest_arrival: None,
             fences: Fences::default(),
+            charge: None,
             next_review: Time::MAX,
             needs_review: false,
             unsaved: Unsaved {
@@ -331,6 +335,7 @@ impl Hosts {
         self.restarted_after = None;
         self.failure = None;
         self.is_checkpointed = false;
+        self.charge = None;
         self.table.forget_the_past();
     }
 
@@ -460,6 +465,10 @@ impl Hosts {
 
     pub fn clients(&self) -> impl Iterator<Item = ClientId> {
         self.table.iter().map(|(client, _)| client)
+    }
+
+    pub fn with_tasks(&self) -> Vec<ClientId> {
+        self.table.clients(Host::has_tasks)
     }
 
     pub fn is_standalone(&self) -> bool {

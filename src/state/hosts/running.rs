@@ -115,7 +115,7 @@ impl Hosts {
     }
 
     /// Refuses a rank that is not the host's.
-    fn own_rank(&self, client: ClientId, rank: usize) -> Result<u32> {
+    pub fn own_rank(&self, client: ClientId, rank: usize) -> Result<u32> {
         let rank = u32::try_from(rank).unwrap_or(u32::MAX);
         match self.slots.slot_of(rank) {
             Some(slot) if slot.client == client => Ok(rank),
@@ -145,6 +145,15 @@ impl Hosts {
             .push(Decision::ShowProcess { rank, pid: None });
         if kind == ExitKind::Overran {
             rank = holding_up(context, rank);
+        }
+        if kind == ExitKind::Failed && self.is_incurable(rank, how) {
+            let cause = self.blame_task(context, rank, how, true);
+            self.note_of_job(format!(
+                "{}, so --no-restart-on ends the job",
+                cause.message()
+            ));
+            self.abort(context.now, cause, 0);
+            return Ok(());
         }
         let task = context.membership.task(rank);
         if task.recoverable
@@ -197,6 +206,16 @@ impl Hosts {
             run.early_exit.get_or_insert((rank, how.to_owned()));
         }
         Ok(())
+    }
+
+    /// Whether no restart can cure this exit. That of a task which only follows another's failure says nothing.
+    fn is_incurable(&self, rank: u32, how: &str) -> bool {
+        let code = how
+            .strip_prefix("exited with code ")
+            .and_then(|code| code.parse().ok());
+        let stopping = self.run().and_then(|run| run.stopping.as_ref());
+        code.is_some_and(|code| self.policy.no_restart_on.contains(&code))
+            && stopping.is_none_or(|it| it.cause.origin() == Some(&self.slots.layout().task(rank)))
     }
 
     /// `is_latest` says that the process is the latest that has asked to join as the task, if any has.

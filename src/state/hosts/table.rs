@@ -253,6 +253,13 @@ impl HostTable {
         }
     }
 
+    pub fn forgive(&mut self, name: &Arc<str>, failures: u32) {
+        if let Some(record) = self.records.get_mut(name) {
+            record.failures = record.failures.saturating_sub(failures);
+            self.mark_name(name);
+        }
+    }
+
     pub fn add(&mut self, client: ClientId, offer: Offer, ip: IpAddr) -> Result<()> {
         let name = quoted(&offer.name);
         if self.hosts.contains_key(&client) {

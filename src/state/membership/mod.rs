@@ -123,6 +123,10 @@ impl Membership {
         std::mem::take(&mut self.changes)
     }
 
+    pub fn layout(&self) -> &crate::cluster::layout::Layout {
+        &self.config.layout
+    }
+
     pub fn phase(&self) -> &Phase {
         &self.phase
     }

@@ -33,6 +33,10 @@ impl Pass {
     /// A section may hold a task's own work, in which the slow task stays longest. Or it may hold a
     /// collective, in which the slow task stays shortest: it enters last, and all leave together.
     pub fn meeting(&self) -> Option<Meeting> {
+        // Entries into a task's own collectives have no length.
+        if self.visits.values().all(|visit| visit.length.is_zero()) {
+            return Meeting::of(&self.in_order_of(|visit| visit.began));
+        }
         let ends = self.in_order_of(Visit::ended);
         let ((_, first_end), (_, last_end)) = (*ends.first()?, *ends.last()?);
         if let Some(by_entry) = Meeting::of(&self.in_order_of(|visit| visit.began))

@@ -14,6 +14,7 @@ from .. import _native
 from .._blame import closing, hold_back_uncaught
 from .._exit import end_agents_before_bare_exit
 from .._job import process_agent
+from ._progress import follow_groups, stop_following
 from ._store import Store
 
 Rendezvous = tuple[Store, int, int]
@@ -88,6 +89,7 @@ def _as_task(agent: service.Agent, rank: int | None, size: int | None, timeout: 
     else:
         _watched = agent
         _watch_for_the_end(agent)
+    follow_groups(agent, scope, rank)
     return Store(agent.store().scoped(f"{scope}/store"), timeout=timeout), rank, agent.world_size
 
 
@@ -127,6 +129,7 @@ def _watch_for_the_end(agent: service.Agent) -> None:
             error = sys.exception()
             destroyed = _count if error is None else None
             closing(agent, "failing" if isinstance(error, Exception) else "sockets", error)
+        stop_following(self)
         torchs_shutdown(self)
 
     dist.ProcessGroup.shutdown = shutdown  # type: ignore[method-assign]

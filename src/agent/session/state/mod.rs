@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use self::sentinel::Sentinel;
 use super::dial::{Backoff, Connection, DialError, Patience, Target, dial};
 use super::notifier::FailureNotifier;
+use super::positions::Positions;
 use super::search::Contact;
 use super::sections::Sections;
 use super::slots::{Slot, Slots};
@@ -55,6 +56,9 @@ struct SessionState {
     slots: Slots,
     sentinel: Sentinel,
     sections: Sections,
+    positions: Positions,
+    /// For a host that takes looks: the latest that it was asked for, or 0.
+    look: Option<u64>,
     /// A heartbeat is on its way whose response will make the heartbeat thread plan its sleep again.
     is_replanning: bool,
     sync_points: SyncPoints,
@@ -342,6 +346,8 @@ impl Session {
             goodbye: state.goodbye.clone(),
             locks: state.lease.for_heartbeat(since_boot()),
             spans: state.sections.take_spans(now, self.interval()),
+            progress: state.positions.for_heartbeat(now),
+            takes_looks: state.look.is_some(),
         }
     }
 
@@ -351,6 +357,9 @@ impl Session {
         state.probe = state.probe.max(response.probe);
         state.is_replanning = false;
         state.lease.hear(response.stamp);
+        if response.look != 0 {
+            state.look = state.look.and(Some(response.look));
+        }
         let must_propose = state.sync_points.hear(response.agreement);
         drop(state);
         self.changed.notify_all();

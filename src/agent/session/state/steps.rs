@@ -1,4 +1,4 @@
-//! What a session does for its task's steps: sections, preemption notices and sync points.
+//! What a session does for its task's steps: sections, operations, preemption notices and sync points.
 
 use std::time::Duration;
 
@@ -22,6 +22,30 @@ impl Session {
             self.send_heartbeat();
         }
         id
+    }
+
+    pub fn open_group(&self, group: u64) {
+        self.state.lock().positions.find(group, group);
+    }
+
+    pub fn close_group(&self, group: u64) {
+        self.state.lock().positions.remove(group);
+    }
+
+    /// `group` is `owner`, or one of its transfers.
+    pub fn enter_operation(&self, owner: u64, group: u64, operation: &str, source: Option<u32>) {
+        let mut state = self.state.lock();
+        let now = state.clock.read(self.started.elapsed());
+        state.positions.enter(owner, group, operation, source, now);
+        if state.positions.is_first(group) {
+            state.sections.sample_arrival(now);
+        }
+    }
+
+    /// The latest look that a host was asked for, or 0. From the first call on, its heartbeats offer to take them.
+    #[cfg(feature = "cli")]
+    pub fn wanted_look(&self) -> u64 {
+        *self.state.lock().look.get_or_insert(0)
     }
 
     pub fn close_section(&self, id: u64) {

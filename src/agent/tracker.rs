@@ -1,0 +1,94 @@
+//! Telling the coordinator how far a task has come in its own communication library.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::handle::Agent;
+use super::session::Session;
+use crate::protocol::{encode, fingerprint};
+use crate::transport::fork::Owner;
+
+/// Counts a task's operations in one group of its own; see [`Agent::track`]. Dropping it ends that.
+pub struct Tracker {
+    /// Unless the agent was not running.
+    session: Option<Arc<Session>>,
+    group: u64,
+    rank: u32,
+    owner: Owner,
+}
+
+impl Agent {
+    /// Has heartbeats carry this task's progress in a group of another library, such as an NCCL communicator.
+    /// The coordinator can then name the task that the others wait for. No call costs a round trip.
+    ///
+    /// Every member gives the same name before its first operation, and no other group of the generation may
+    /// have it, not even one that is rebuilt. Begin with the group of all tasks, in which stragglers are looked for.
+    /// Up to 64 groups are followed, and each peer of a transfer counts as one.
+    ///
+    /// ```
+    /// # let coordinator = coordination_service::Coordinator::builder().tasks(1).bind("127.0.0.1:0")?;
+    /// # let agent = coordination_service::Agent::builder(coordinator.address(), 0).connect()?;
+    /// let world = agent.track("world");
+    /// world.enter("all-reduce");
+    /// // The library's own all-reduce goes here.
+    /// # agent.shutdown()?;
+    /// # Ok::<(), coordination_service::Error>(())
+    /// ```
+    pub fn track(&self, group: impl AsRef<str>) -> Tracker {
+        let group = fingerprint([group.as_ref().as_bytes()]);
+        let session = self.member.running().ok().map(|it| it.session.clone());
+        if let Some(session) = &session {
+            session.open_group(group);
+        }
+        Tracker {
+            rank: self.member.rank(),
+            session,
+            group,
+            owner: self.member.sessions.owner,
+        }
+    }
+}
+
+impl Tracker {
+    /// Call it before each collective, with a word for its kind that is the same on all members.
+    pub fn enter(&self, operation: &str) {
+        self.count(self.group, operation, None);
+    }
+
+    /// Call it before each send to the task of this rank.
+    pub fn send(&self, to: usize) {
+        self.count(self.transfers(self.rank, to as u32), "transfer", None);
+    }
+
+    /// Call it before each receive from the task of this rank.
+    pub fn receive(&self, from: usize) {
+        let from = from as u32;
+        self.count(self.transfers(from, self.rank), "transfer", Some(from));
+    }
+
+    fn transfers(&self, from: u32, to: u32) -> u64 {
+        fingerprint([&*encode(&(self.group, (from, to)))])
+    }
+
+    fn count(&self, group: u64, operation: &str, source: Option<u32>) {
+        if let Some(session) = self.session.as_ref().filter(|_| !self.owner.is_another()) {
+            session.enter_operation(self.group, group, operation, source);
+        }
+    }
+}
+
+impl Drop for Tracker {
+    fn drop(&mut self) {
+        if self.owner.is_another() {
+            std::mem::forget(self.session.take());
+        } else if let Some(session) = &self.session {
+            session.close_group(self.group);
+        }
+    }
+}
+
+impl fmt::Debug for Tracker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tracker").finish_non_exhaustive()
+    }
+}

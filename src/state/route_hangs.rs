@@ -1,0 +1,101 @@
+//! Passing on what the hangs' part has decided, and asking the hosts for its looks.
+
+use super::State;
+use super::answer::Answer;
+use super::call::{ClientId, Outcome, Step};
+use super::hangs::Decision;
+use super::hosts::Hosts;
+use super::io::Event;
+use crate::budget::Payload;
+use crate::error::error;
+use crate::protocol::progress::Sighting;
+use crate::status::{HistoryKind, OpenWait, Status};
+
+impl State {
+    pub(super) fn review_hangs(&mut self) {
+        match self
+            .hangs
+            .review(self.now, &self.membership, self.hosts.is_some())
+        {
+            Some(Decision::Look) => _ = self.begin_look(),
+            Some(Decision::Report { rank, words }) => {
+                self.record(HistoryKind::Hang, self.subject(rank), words.clone());
+                self.output.events.push(Event::Hang(words));
+            }
+            Some(Decision::Fail { rank, cause }) => {
+                self.decide(|membership, context| membership.fail(context, cause, Some(rank)));
+                self.route();
+            }
+            None => {}
+        }
+    }
+
+    /// Call it before the membership hears of a task's failure, so that one that it waited for gets the blame.
+    pub(super) fn blame_late_task(&mut self, rank: u32, failure: &str) {
+        if let Some((late, cause)) = self.hangs.explain(&self.membership, rank, failure) {
+            self.decide(|membership, context| membership.fail(context, cause, Some(late)));
+            self.route();
+        }
+    }
+
+    fn begin_look(&mut self) -> u64 {
+        let hosts = self
+            .hosts
+            .as_ref()
+            .map(Hosts::with_tasks)
+            .unwrap_or_default();
+        hosts.iter().for_each(|host| self.probe(*host));
+        self.hangs.begin_look(self.now, &hosts)
+    }
+
+    /// Answers with the latest look so far, or with a new one.
+    pub(super) fn stacks(&mut self, is_new: bool) -> Outcome {
+        if self.hosts.is_none() {
+            return Err(error!(
+                FailedPrecondition,
+                "only tasks that `coordinator run` has started can be looked at"
+            ));
+        }
+        if is_new {
+            self.begin_look();
+        }
+        let Some(stacks) = self.hangs.stacks(self.now, &self.config.layout) else {
+            return Err(error!(Aborted, "the job has started new tasks meanwhile"));
+        };
+        let json = Payload::new(stacks.to_json().into_bytes(), &self.budget);
+        Ok(Step::Done(Answer::value(json.keep_anyway())))
+    }
+
+    pub(super) fn take_sightings(
+        &mut self,
+        host: ClientId,
+        look: u64,
+        mut tasks: Vec<Sighting>,
+    ) -> Outcome {
+        self.serve_host(|hosts, _| {
+            tasks.retain(|task| hosts.own_rank(host, task.rank).is_ok());
+            Ok(())
+        })?;
+        self.hangs.take_sightings(host, look, tasks);
+        Ok(Step::Done(Answer::done()))
+    }
+
+    /// A hang is the first of the open waits.
+    pub(super) fn describe_hang(&self, awake: super::Time, status: &mut Status) {
+        let hang = self.hangs.present(&self.membership);
+        if hang.is_some() || status.failure.is_some() {
+            status.stacks = self.hangs.stacks(awake, &self.config.layout);
+        }
+        let Some((culprits, words, waited)) = hang else {
+            return;
+        };
+        for rank in &culprits {
+            "holding the others up".clone_into(&mut status.tasks[*rank as usize].activity.text);
+        }
+        status.is_steady = false;
+        status.waits.insert(
+            0,
+            OpenWait::for_hang(words, self.config.layout.names(culprits), waited),
+        );
+    }
+}

@@ -1,0 +1,128 @@
+//! Tasks that hold the others up, their stacks, and the evidence against hosts.
+
+use std::thread;
+use std::time::Duration;
+
+use coordination_service::status::HistoryKind;
+use coordination_service::{Agent, Code, Coordinator};
+
+use crate::support::job::*;
+use crate::support::process::*;
+use crate::support::*;
+
+fn three_tasks() -> (Coordinator, Vec<Agent>) {
+    let builder = Coordinator::builder()
+        .tasks(3)
+        .heartbeat_timeout(Duration::from_secs(4));
+    let coordinator = builder.bind("127.0.0.1:0").unwrap();
+    let join = |rank: usize| {
+        Agent::builder(coordinator.address(), rank)
+            .connect()
+            .unwrap()
+    };
+    let agents = thread::scope(|scope| {
+        let threads = Vec::from_iter((0..3).map(|rank| scope.spawn(move || join(rank))));
+        threads.into_iter().map(|it| it.join().unwrap()).collect()
+    });
+    (coordinator, agents)
+}
+
+#[test]
+fn a_late_task_is_named_and_is_blamed_for_a_timeout_but_is_not_ended() {
+    let (coordinator, agents) = three_tasks();
+    let trackers = Vec::from_iter(agents.iter().map(|it| it.track("world")));
+    trackers[0].enter("all-reduce");
+    trackers[2].enter("all-reduce");
+    eventually("the hang is news", || {
+        !coordinator.status().waits.is_empty()
+    });
+    let status = coordinator.store().status().unwrap();
+    let words = "has not entered all-reduce 1 of the group of 3; 2 others have waited";
+    has(
+        &status.to_string(),
+        &["holding the others up: worker:1", words],
+    );
+    assert_eq!(status.history.last().unwrap().kind, HistoryKind::Hang);
+    assert!(status.failure.is_none());
+
+    let _ = agents[0].report_error(Code::Unknown, "Timed out waiting for recv");
+    eventually("the job fails", || coordinator.status().failure.is_some());
+    let cause = coordinator.status().failure.unwrap();
+    assert_eq!(cause.origin(), Some(agents[1].task()));
+}
+
+#[test]
+fn a_waiters_own_error_stays_its_own() {
+    let (coordinator, agents) = three_tasks();
+    let trackers = Vec::from_iter(agents.iter().map(|it| it.track("world")));
+    trackers[0].enter("all-reduce");
+    thread::sleep(Duration::from_secs(3));
+    let _ = agents[0].report_error(Code::Unknown, "out of memory");
+    eventually("the job fails", || coordinator.status().failure.is_some());
+    let cause = coordinator.status().failure.unwrap();
+    assert_eq!(cause.origin(), Some(agents[0].task()));
+}
+
+#[test]
+fn different_operations_with_one_number_end_the_job() {
+    let (coordinator, agents) = three_tasks();
+    let trackers = Vec::from_iter(agents.iter().map(|it| it.track("world")));
+    for (tracker, operation) in trackers.iter().zip(["barrier", "gather", "gather"]) {
+        tracker.enter(operation);
+    }
+    eventually("the job fails", || coordinator.status().failure.is_some());
+    let cause = coordinator.status().failure.unwrap();
+    has(
+        cause.message(),
+        &["worker:0 (", "has entered barrier in the place of gather 1"],
+    );
+}
+
+#[test]
+fn a_barriers_timeout_blames_the_task_that_did_not_come() {
+    let (coordinator, agents) = three_tasks();
+    let timeout = agents[0]
+        .wait_at_barrier("save", Duration::from_millis(50))
+        .unwrap_err();
+    let _ = agents[0].report_error(timeout.code(), timeout.message());
+    eventually("the job fails", || coordinator.status().failure.is_some());
+    let cause = coordinator.status().failure.unwrap();
+    assert_eq!(cause.origin(), Some(agents[1].task()));
+}
+
+#[test]
+fn an_exit_code_may_rule_out_a_restart() {
+    let job = Job::of("exit $((2 + COORDINATOR_RESTART_COUNT))");
+    let log = output(
+        job.host("a", "-n 1 --max-restarts 9 --no-restart-on 3,78"),
+        1,
+    );
+    has(
+        &log,
+        &[
+            "restart 1 of 9",
+            "the job failed: Aborted: worker:0 exited with code 3",
+        ],
+    );
+    assert!(!log.contains("restart 2"), "{log}");
+}
+
+#[test]
+fn stacks_merge_equal_tasks_and_put_the_odd_one_first() {
+    let job = Job::of(
+        "echo up $COORDINATOR_RANK; [ $COORDINATOR_RANK = 2 ] && kill -STOP $$; exec sleep 600",
+    );
+    let mut run = job.host("a", "-n 3 --address-file address --no-auth");
+    run.env("COORDINATOR_NO_AUTH", "1");
+    let mut run = Running::start(run);
+    run.expect("] up");
+    let line = format!("stacks --no-auth --address {}", job.read("address").trim());
+    eventually("one is stopped and two are idle", || {
+        let text = output(coordinator(&line), 0);
+        text.starts_with("worker:2: stopped\n") && text.contains("\nworker:0-1: idle\n")
+    });
+    has(
+        &output(coordinator(&format!("{line} worker:3")), 2),
+        &["no task worker:3"],
+    );
+}
