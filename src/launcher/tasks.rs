@@ -304,7 +304,8 @@ impl Tasks {
         for worker in &mut self.workers {
             // Neither a torchrun script nor a task without an agent handles any error of ours.
             let is_deaf = self.torch.is_some() || (restarts && !worker.order.has_joined);
-            let is_hurried = is_deaf && !(is_blamed(worker) && cause.is_reported());
+            // After a hang, the task that timed out has a traceback to print.
+            let is_hurried = is_deaf && !hangs && !(is_blamed(worker) && cause.is_reported());
             let grace = if is_hurried {
                 TIME_TO_SAY_WHY
             } else {

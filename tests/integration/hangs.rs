@@ -126,3 +126,19 @@ fn stacks_merge_equal_tasks_and_put_the_odd_one_first() {
         &["no task worker:3"],
     );
 }
+
+#[test]
+fn an_error_that_follows_its_rank_clears_the_first_host() {
+    let mut job =
+        Job::of("[ $COORDINATOR_RANK = 1 ] && { echo KeyError at $$; exit 1; }; exec sleep 600");
+    let a = job.hold("--nodes 2 -n 1 --max-restarts 3");
+    let others = ["b", "c"].map(|name| job.join(name, "-n 1"));
+    let log = a.finish(1);
+    has(
+        &log,
+        &["the same error has followed worker:1 to host", "is cleared"],
+    );
+    for run in others {
+        run.finish(1);
+    }
+}

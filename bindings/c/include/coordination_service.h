@@ -76,6 +76,9 @@ typedef struct coord_section coord_section;
 // and is applied once across cut connections.
 typedef struct coord_store coord_store;
 
+// Counts a task's operations in one group of its own.
+typedef struct coord_tracker coord_tracker;
+
 // What was present, and then every change in order, with no gap or repeat.
 typedef struct coord_watch coord_watch;
 
@@ -349,6 +352,27 @@ struct coord_error *coord_agent_section(const struct coord_agent *agent,
 
 // Ends a section, and frees it.
 void coord_section_free(struct coord_section *section);
+
+// Has heartbeats carry this task's progress in a group of another library, so that a hang is laid to its task.
+// Every member gives the same name, which no other group of the generation has. No call costs a round trip.
+COORD_MUST_USE
+struct coord_error *coord_agent_track(const struct coord_agent *agent,
+                                      const char *group,
+                                      struct coord_tracker **tracker);
+
+// Call it before each collective, with a word for its kind that is the same on all members.
+COORD_MUST_USE
+struct coord_error *coord_tracker_enter(const struct coord_tracker *tracker,
+                                        const char *operation);
+
+// Call it before each send to the task of this rank.
+void coord_tracker_send(const struct coord_tracker *tracker, size_t to);
+
+// Call it before each receive from the task of this rank.
+void coord_tracker_receive(const struct coord_tracker *tracker, size_t from);
+
+// Stops following a group, and frees its tracker.
+void coord_tracker_free(struct coord_tracker *tracker);
 
 // Gives notice that the job is about to be stopped. The notice goes out at the next heartbeat or
 // coord_agent_reached_sync_point. A signal handler may call this.

@@ -196,6 +196,9 @@ pub fn exit_after(task: Option<TaskId>, cause: &Error, is_for_framework: bool) {
     // `run` kills it first, unless `run` has gone.
     let longest = Duration::from_secs(longest.unwrap_or(0)).saturating_add(CLEAN_UP_GRACE);
     let is_culprit = cause.is_reported() && cause.origin() == task.as_ref();
+    // `run` reads the stack of a task that hangs, and then ends it.
+    let is_being_read =
+        may_get_signal && cause.code() == Code::DeadlineExceeded && cause.origin() == task.as_ref();
     let name = task.map_or("this task".to_owned(), |task| task.to_string());
     let line = format!("{name} ends, because the job has failed: {cause}");
     let began = Instant::now();
@@ -222,7 +225,12 @@ pub fn exit_after(task: Option<TaskId>, cause: &Error, is_for_framework: bool) {
             thread::sleep(LOOK_INTERVAL);
         }
     });
-    let mut deadline = began + if is_culprit { CULPRITS_GRACE } else { GRACE };
+    let mut deadline = began
+        + if is_culprit || is_being_read {
+            CULPRITS_GRACE
+        } else {
+            GRACE
+        };
     while Instant::now() < deadline && began.elapsed() < longest {
         thread::sleep(LOOK_INTERVAL);
         // An interpreter that is exiting cannot be asked, and has left every handler.

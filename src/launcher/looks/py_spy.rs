@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 use crate::sys::descendants;
 
-const PATIENCE: Duration = Duration::from_millis(1200);
+const PATIENCE: Duration = Duration::from_secs(2);
 const OUTPUT_BYTES: u64 = 4 << 20;
 
 #[derive(Deserialize)]

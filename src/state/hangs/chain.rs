@@ -36,8 +36,7 @@ pub struct Stall {
     pub fault: Fault,
     /// In rank order, and never empty.
     pub culprits: Vec<u32>,
-    /// The group in which they are awaited, its size, and the operation with its number.
-    pub group: u64,
+    /// The size of the group in which they are awaited, and the operation with its number.
     pub size: usize,
     pub operation: String,
     pub number: u64,
@@ -112,7 +111,7 @@ impl<'a> Wait<'a> {
             .unwrap_or_default()
     }
 
-    fn stall(&self, group: u64, fault: Fault, culprits: &[Member<'_>], behind: usize) -> Stall {
+    fn stall(&self, fault: Fault, culprits: &[Member<'_>], behind: usize) -> Stall {
         let first = self.waiters[0];
         let number = culprits[0]
             .count
@@ -120,7 +119,6 @@ impl<'a> Wait<'a> {
         Stall {
             fault,
             culprits: culprits.iter().map(|it| it.rank).collect(),
-            group,
             size: self.size,
             // One that has run further ahead no longer says what it was.
             operation: if first.count == number {
@@ -208,7 +206,7 @@ impl<'a> Waits<'a> {
             .by_group
             .iter()
             .filter(|(_, wait)| has_waiter(wait) && wait.longest() >= at_least);
-        let (&start, first) = long.max_by_key(|(_, wait)| (wait.waiters.len(), wait.longest()))?;
+        let (&start, first) = long.max_by_key(|(_, wait)| wait.waiters.len())?;
 
         let (mut queue, mut visited) = (VecDeque::from([start]), BTreeSet::from([start]));
         let mut held_up = BTreeSet::new();
@@ -237,9 +235,9 @@ impl<'a> Waits<'a> {
                         is_certain: wait.waiters.iter().all(|it| it.count == culprit.count),
                     },
                 };
-                return Some(wait.stall(group, fault, &culprits, held_up.len()));
+                return Some(wait.stall(fault, &culprits, held_up.len()));
             }
         }
-        is_cycle.then(|| first.stall(start, Fault::Cycle, &first.awaited, 0))
+        is_cycle.then(|| first.stall(Fault::Cycle, &first.awaited, 0))
     }
 }

@@ -174,6 +174,7 @@ impl Hangs {
     fn follow(&mut self, now: Time, membership: &Membership) {
         let at_least = NEWS.min(self.timeout.unwrap_or(NEWS));
         let stillness = |track: &Track| track.heard - track.entered;
+        // Each kind of wait, with its start and its length.
         let mut found = None;
         if self
             .tracks
@@ -183,22 +184,23 @@ impl Hangs {
             let tracks = self.tracks_at_work(membership);
             let waits = Waits::of(&tracks);
             let has_begun = |track: &&Track| track.positions.iter().any(|it| it.count > 0);
-            found = match waits.is_empty() && tracks.values().any(has_begun) {
-                true => tracks
+            if waits.is_empty() && tracks.values().any(has_begun) {
+                let since = tracks.values().map(|it| it.entered).max().unwrap_or(now);
+                found = tracks
                     .values()
                     .map(|it| stillness(it))
                     .min()
-                    .map(|waited| (None, waited)),
-                false => (waits.first_cause(None, at_least))
-                    .map(|stall| (Some(stall.clone()), stall.waited)),
-            };
+                    .map(|waited| (None, since, waited));
+            } else if let Some(stall) = waits.first_cause(None, at_least) {
+                let (since, waited) = (stall.since, stall.waited);
+                found = Some((Some(stall), since, waited));
+            }
         }
-        let found = found.filter(|(_, waited)| *waited >= at_least);
-        let place = |stall: &Option<Stall>| stall.as_ref().map(|it| (it.group, it.number));
+        let found = found.filter(|(.., waited)| *waited >= at_least);
+        // One hang may show in several groups, so any wait that had begun by then is the same.
         let is_over = |episode: &mut Episode| {
-            (found.as_ref()).is_none_or(|(stall, waited)| {
-                place(stall) != place(&episode.stall)
-                    || (stall.is_none() && *waited + NEWS < episode.waited)
+            (found.as_ref()).is_none_or(|(stall, since, _)| {
+                stall.is_some() != episode.stall.is_some() || *since + at_least / 2 > episode.found
             })
         };
         if let Some(ended) = self
@@ -209,7 +211,7 @@ impl Hangs {
             self.earlier.push_front(ended.waited);
             self.earlier.truncate(REMEMBERED);
         }
-        if let Some((stall, waited)) = found {
+        if let Some((stall, _, waited)) = found {
             let episode = self.episode.get_or_insert(Episode {
                 stall: None,
                 waited,

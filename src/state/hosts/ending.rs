@@ -154,8 +154,10 @@ impl Hosts {
             return self.end_failed(failure);
         }
         if !follows_notice {
-            if let Some((_, name)) = culprit {
-                self.charge(name, &failure);
+            if let Some((_, name)) = culprit
+                && let Some(acquittal) = self.evidence.charge(&mut self.table, name, &failure)
+            {
+                self.note_of_job(acquittal);
             }
             self.use_restart(&failure.cause);
             failure.restarts = self.restarts;

@@ -2,14 +2,20 @@
 
 use std::sync::Arc;
 
-use super::Hosts;
+use super::table::HostTable;
 use crate::cluster::task::TaskId;
 use crate::error::Code;
 use crate::protocol::hosts::Failure;
 use crate::text::Printable;
 
-/// The latest error, and the host that has been charged with it. A successor does not know it, and clears nobody.
-pub struct Charge {
+/// It is not saved, so a successor clears nobody of an earlier charge.
+#[derive(Default)]
+pub struct Evidence {
+    latest: Option<Charge>,
+}
+
+/// An error, and the host that has been charged with it.
+struct Charge {
     task: TaskId,
     error: String,
     host: Arc<str>,
@@ -30,38 +36,41 @@ fn signature(failure: &Failure, host: &str) -> Option<String> {
     Some(words.replace(|c: char| c.is_ascii_digit(), ""))
 }
 
-impl Hosts {
-    /// Counts a failure against a host, unless the same task has had it elsewhere.
-    pub(super) fn charge(&mut self, host: Arc<str>, failure: &Failure) {
+impl Evidence {
+    /// Counts a failure against a host, unless the same task has had it elsewhere. Returns words if that clears a host.
+    pub fn charge(
+        &mut self,
+        table: &mut HostTable,
+        host: Arc<str>,
+        failure: &Failure,
+    ) -> Option<String> {
         let Some((task, error)) = failure
             .cause
             .origin()
             .cloned()
             .zip(signature(failure, &host))
         else {
-            return self.table.count_failure(&host);
+            table.count_failure(&host);
+            return None;
         };
-        self.charge
+        self.latest
             .take_if(|it| it.task != task || it.error != error);
-        let charge = self.charge.get_or_insert(Charge {
+        let charge = self.latest.get_or_insert(Charge {
             task,
             error,
             host: host.clone(),
             failures: Some(0),
         });
-        let Some(failures) = charge.failures else {
-            return;
-        };
+        let failures = charge.failures.take()?;
         if charge.host == host {
-            charge.failures = Some(failures + 1);
-            return self.table.count_failure(&host);
+            charge.failures = Some(failures.saturating_add(1));
+            table.count_failure(&host);
+            return None;
         }
-        charge.failures = None;
-        self.table.forgive(&charge.host, failures);
+        table.forgive(&charge.host, failures);
         let (task, first, next) = (&charge.task, Printable(&charge.host), Printable(&host));
-        let note = format!(
+        Some(format!(
             "the same error has followed {task} to host {next}, so host {first} is cleared"
-        );
-        self.note_of_job(note);
+        ))
     }
 }

@@ -39,7 +39,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::checkpoint::Checkpoint;
-use self::evidence::Charge;
+use self::evidence::Evidence;
 use self::fences::Fences;
 use self::jobs::Jobs;
 use self::pause::Pauses;
@@ -153,7 +153,7 @@ pub struct Hosts {
     /// When a host last came, if one has since that generation was opened.
     latest_arrival: Option<Time>,
     fences: Fences,
-    charge: Option<Charge>,
+    evidence: Evidence,
     /// When to look again, although nothing has happened.
     next_review: Time,
     needs_review: bool,
@@ -190,7 +190,7 @@ impl Hosts {
             failure: None,
             latest_arrival: None,
             fences: Fences::default(),
-            charge: None,
+            evidence: Evidence::default(),
             next_review: Time::MAX,
             needs_review: false,
             unsaved: Unsaved {
@@ -335,7 +335,7 @@ impl Hosts {
         self.restarted_after = None;
         self.failure = None;
         self.is_checkpointed = false;
-        self.charge = None;
+        self.evidence = Evidence::default();
         self.table.forget_the_past();
     }
 

@@ -28,7 +28,7 @@ HANGS = """
 
     fault = [own_code, holds_gil, loader, sub_group, pipeline, mismatch][int(os.environ["TORCHELASTIC_RESTART_COUNT"])]
     dist.init_process_group("gloo")
-    rank, pair = dist.get_rank(), dist.new_group([1, 2])
+    rank, front, pair = dist.get_rank(), dist.new_group([0, 1]), dist.new_group([1, 2])
     total()
     if rank == 2:
         fault()
@@ -36,6 +36,8 @@ HANGS = """
         total(pair)
     if rank == 1 and fault is pipeline:
         dist.recv(torch.ones(1), 2, group=pair)
+    if rank == 0 and fault in (sub_group, pipeline):
+        total(front)
     total()
 """
 

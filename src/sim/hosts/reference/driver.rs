@@ -210,7 +210,9 @@ impl Driver {
             Step::Stopped(name) => {
                 let host = self.hosts.get_mut(name).unwrap();
                 host.agents.clear();
-                let (generation, output) = (host.generation, vec![name.clone()]);
+                // Each generation's error is another, so that none clears a host.
+                let generation = host.generation;
+                let output = vec!["!".repeat(generation as usize)];
                 self.report(name, Report::Stopped { generation, output });
             }
             Step::End(ending) => self.end_tasks(*ending),
