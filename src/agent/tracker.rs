@@ -2,9 +2,11 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::handle::Agent;
 use super::session::Session;
+use crate::protocol::progress::Position;
 use crate::protocol::{encode, fingerprint};
 use crate::transport::fork::Owner;
 
@@ -14,12 +16,15 @@ pub struct Tracker {
     session: Option<Arc<Session>>,
     group: u64,
     rank: u32,
+    counts_receives: AtomicBool,
     owner: Owner,
 }
 
 impl Agent {
     /// Has heartbeats carry this task's progress in a group of another library, such as an NCCL communicator.
     /// The coordinator can then name the task that the others wait for. No call costs a round trip.
+    ///
+    /// An error that this task reports with the words `collective operation timeout` is laid to the task that it waits for.
     ///
     /// Every member gives the same name before its first operation, and no other group of the generation may
     /// have it, not even one that is rebuilt. Begin with the group of all tasks, in which stragglers are looked for.
@@ -42,6 +47,7 @@ impl Agent {
         }
         Tracker {
             rank: self.member.rank(),
+            counts_receives: AtomicBool::new(true),
             session,
             group,
             owner: self.member.sessions.owner,
@@ -57,13 +63,32 @@ impl Tracker {
 
     /// Call it before each send to the task of this rank.
     pub fn send(&self, to: usize) {
-        self.count(self.transfers(self.rank, to as u32), "transfer", None);
+        self.count(
+            self.transfers(self.rank, to as u32),
+            Position::TRANSFER,
+            None,
+        );
     }
 
     /// Call it before each receive from the task of this rank.
     pub fn receive(&self, from: usize) {
         let from = from as u32;
-        self.count(self.transfers(from, self.rank), "transfer", Some(from));
+        if self.counts_receives.load(Relaxed) {
+            self.count(
+                self.transfers(from, self.rank),
+                Position::TRANSFER,
+                Some(from),
+            );
+        }
+    }
+
+    /// Call it before a receive from whichever task sends. Transfers to this task are then no longer followed.
+    pub fn receive_from_any(&self) {
+        if let Some(session) = self.session.as_ref().filter(|_| !self.owner.is_another())
+            && self.counts_receives.swap(false, Relaxed)
+        {
+            session.forget_receives(self.group);
+        }
     }
 
     fn transfers(&self, from: u32, to: u32) -> u64 {

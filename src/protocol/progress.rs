@@ -20,6 +20,8 @@ impl Position {
     /// How many a heartbeat may carry, and how long an operation's name may be.
     pub const MOST: usize = 64;
     pub const OPERATION_BYTES: usize = 32;
+    /// The operation of a send or a receive.
+    pub const TRANSFER: &str = "transfer";
 }
 
 /// What a heartbeat says of a task's groups.

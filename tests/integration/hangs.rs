@@ -45,7 +45,7 @@ fn a_late_task_is_named_and_is_blamed_for_a_timeout_but_is_not_ended() {
     assert_eq!(status.history.last().unwrap().kind, HistoryKind::Hang);
     assert!(status.failure.is_none());
 
-    let _ = agents[0].report_error(Code::Unknown, "Timed out waiting for recv");
+    let _ = agents[0].report_error(Code::Unknown, "collective operation timeout");
     eventually("the job fails", || coordinator.status().failure.is_some());
     let cause = coordinator.status().failure.unwrap();
     assert_eq!(cause.origin(), Some(agents[1].task()));
@@ -57,25 +57,28 @@ fn a_waiters_own_error_stays_its_own() {
     let trackers = Vec::from_iter(agents.iter().map(|it| it.track("world")));
     trackers[0].enter("all-reduce");
     thread::sleep(Duration::from_secs(3));
-    let _ = agents[0].report_error(Code::Unknown, "out of memory");
+    let _ = agents[0].report_error(Code::Unknown, "the DataLoader timed out");
     eventually("the job fails", || coordinator.status().failure.is_some());
     let cause = coordinator.status().failure.unwrap();
     assert_eq!(cause.origin(), Some(agents[0].task()));
 }
 
 #[test]
-fn different_operations_with_one_number_end_the_job() {
+fn different_operations_with_one_number_are_reported() {
     let (coordinator, agents) = three_tasks();
     let trackers = Vec::from_iter(agents.iter().map(|it| it.track("world")));
     for (tracker, operation) in trackers.iter().zip(["barrier", "gather", "gather"]) {
         tracker.enter(operation);
     }
-    eventually("the job fails", || coordinator.status().failure.is_some());
-    let cause = coordinator.status().failure.unwrap();
+    eventually("the hang is news", || {
+        !coordinator.status().waits.is_empty()
+    });
+    let status = coordinator.status();
     has(
-        cause.message(),
+        &status.waits[0].to_string(),
         &["worker:0 (", "has entered barrier in the place of gather 1"],
     );
+    assert!(status.failure.is_none());
 }
 
 #[test]

@@ -371,6 +371,9 @@ void coord_tracker_send(const struct coord_tracker *tracker, size_t to);
 // Call it before each receive from the task of this rank.
 void coord_tracker_receive(const struct coord_tracker *tracker, size_t from);
 
+// Call it before a receive from whichever task sends. Transfers to this task are then no longer followed.
+void coord_tracker_receive_from_any(const struct coord_tracker *tracker);
+
 // Stops following a group, and frees its tracker.
 void coord_tracker_free(struct coord_tracker *tracker);
 

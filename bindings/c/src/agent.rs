@@ -356,6 +356,12 @@ pub extern "C" fn coord_tracker_receive(tracker: Option<&coord_tracker>, from: u
     contain(|| _ = tracker.inspect(|it| it.0.receive(from)));
 }
 
+/// Call it before a receive from whichever task sends. Transfers to this task are then no longer followed.
+#[unsafe(no_mangle)]
+pub extern "C" fn coord_tracker_receive_from_any(tracker: Option<&coord_tracker>) {
+    contain(|| _ = tracker.inspect(|it| it.0.receive_from_any()));
+}
+
 /// Stops following a group, and frees its tracker.
 #[unsafe(no_mangle)]
 pub extern "C" fn coord_tracker_free(tracker: Option<Box<coord_tracker>>) {

@@ -26,6 +26,11 @@ impl Tracker {
     fn receive(&self, source: usize) {
         self.0.receive(source);
     }
+
+    /// Call it before a receive from whichever task sends. Transfers to this task are then no longer followed.
+    fn receive_from_any(&self) {
+        self.0.receive_from_any();
+    }
 }
 
 /// A group's pre-hook. It is native so that `torch.compile` finds no frame of it to trace.
@@ -55,8 +60,11 @@ impl _TorchHook {
         if self.ranks.get().is_none() {
             let _ = self.ranks.set(self.list_ranks.call0(py)?.extract(py)?);
         }
-        // A receive from anyone has a negative peer.
-        let peer: usize = arguments.getattr(intern!(py, "root"))?.extract()?;
+        let peer: i64 = arguments.getattr(intern!(py, "root"))?.extract()?;
+        let Ok(peer) = usize::try_from(peer) else {
+            tracker.receive_from_any();
+            return Ok(());
+        };
         if let Some(rank) = self.ranks.get().and_then(|ranks| ranks.get(peer)) {
             count_transfer(tracker, *rank);
         }

@@ -55,6 +55,11 @@ impl Positions {
         self.held.retain(|(own, _)| *own != owner);
     }
 
+    pub fn remove_receives(&mut self, owner: u64) {
+        self.held
+            .retain(|(own, it)| *own != owner || it.source.is_none());
+    }
+
     pub fn for_heartbeat(&self, awake: Duration) -> Option<Progress> {
         (!self.held.is_empty()).then(|| Progress {
             positions: self.held.iter().map(|(_, it)| it.clone()).collect(),

@@ -24,11 +24,8 @@ pub enum Fault {
     /// They have not come, since they wait for those who wait for them.
     Cycle,
     /// They have entered this operation in the place of the others'.
-    Mismatch {
-        operation: String,
-        /// Every member is at that number, so none of them can go on.
-        is_certain: bool,
-    },
+    /// That need not be a deadlock, since nothing says whether an operation has finished.
+    Mismatch { operation: String },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -206,7 +203,13 @@ impl<'a> Waits<'a> {
             .by_group
             .iter()
             .filter(|(_, wait)| has_waiter(wait) && wait.longest() >= at_least);
-        let (&start, first) = long.max_by_key(|(_, wait)| wait.waiters.len())?;
+        // A receive is often posted long before it is needed, so a collective says more.
+        let (&start, first) = long.max_by_key(|(_, wait)| {
+            (
+                wait.waiters[0].operation != Position::TRANSFER,
+                wait.waiters.len(),
+            )
+        })?;
 
         let (mut queue, mut visited) = (VecDeque::from([start]), BTreeSet::from([start]));
         let mut held_up = BTreeSet::new();
@@ -232,7 +235,6 @@ impl<'a> Waits<'a> {
                     false => Fault::Late,
                     true => Fault::Mismatch {
                         operation: culprit.operation.to_owned(),
-                        is_certain: wait.waiters.iter().all(|it| it.count == culprit.count),
                     },
                 };
                 return Some(wait.stall(fault, &culprits, held_up.len()));

@@ -14,7 +14,7 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use self::chain::{Fault, Stall, Track, Waits};
+use self::chain::{Stall, Track, Waits};
 use self::looks::Look;
 use super::call::{ClientId, Time};
 use super::membership::{Membership, Phase, TaskPhase};
@@ -25,10 +25,18 @@ use crate::status::Stacks;
 use crate::text::{clip, show_duration};
 
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
-/// A shorter wait is never news, and a deadlock that is certain is ended after this long.
+/// A shorter wait is never news.
 const NEWS: Duration = Duration::from_secs(8);
 /// The least wait that explains a timeout.
 const TIMEOUT: Duration = Duration::from_secs(1);
+/// What gloo and NCCL say when an operation times out.
+const LIBRARIES_TIMEOUTS: [&str; 3] = [
+    "ms for recv operation to complete",
+    "ms for send operation to complete",
+    "collective operation timeout",
+];
+/// How much is repeated of such an error.
+const FAILURE_BYTES: usize = 300;
 /// How many earlier waits are remembered.
 const REMEMBERED: usize = 16;
 /// So many bytes between two looks, for each second, are work in earnest.
@@ -156,7 +164,7 @@ impl Hangs {
             return None;
         }
         self.follow(now, membership);
-        let (news, limit) = (self.news(), self.limit());
+        let (news, limit) = (self.news(), self.timeout.unwrap_or(Duration::MAX));
         let episode = self.episode.as_mut()?;
         if !episode.is_looking {
             if episode.waited < episode.next_look.unwrap_or(news.min(limit)) {
@@ -236,24 +244,13 @@ impl Hangs {
             .map_or(NEWS, |usual| usual.saturating_add(*usual / 2))
     }
 
-    /// How long the present wait may be.
-    fn limit(&self) -> Duration {
-        let timeout = self.timeout.unwrap_or(Duration::MAX);
-        match self.stall().map(|stall| &stall.fault) {
-            Some(Fault::Mismatch {
-                is_certain: true, ..
-            }) => timeout.min(NEWS),
-            _ => timeout,
-        }
-    }
-
-    fn stall(&self) -> Option<&Stall> {
-        self.episode.as_ref()?.stall.as_ref()
-    }
-
     /// Decides what the look that was taken for the present wait means.
     fn judge(&mut self, membership: &Membership) -> Option<Decision> {
-        let (news, limit, described) = (self.news(), self.limit(), self.describe(membership));
+        let (news, limit, described) = (
+            self.news(),
+            self.timeout.unwrap_or(Duration::MAX),
+            self.describe(membership),
+        );
         let look = self.look.as_ref();
         let episode = self.episode.as_mut()?;
         episode.is_looking = false;
@@ -285,10 +282,7 @@ impl Hangs {
         });
         let (rank, words) = described?;
         if waited >= limit && !is_busy {
-            let words = match self.timeout.filter(|timeout| *timeout == limit) {
-                Some(timeout) => format!("{words} (--hang-timeout is {})", show_duration(timeout)),
-                None => words,
-            };
+            let words = format!("{words} (--hang-timeout is {})", show_duration(limit));
             let cause = root_cause(membership, rank, words);
             return Some(Decision::Fail { rank, cause });
         }
@@ -371,14 +365,13 @@ impl Hangs {
             );
             return Some((*late, root_cause(membership, *late, words)));
         }
-        // gloo raises an error in such words. NCCL's watchdog aborts the process.
-        let failure = failure.to_lowercase();
-        let at_least = match ["timed out", "timeout"]
+        // NCCL's watchdog aborts the process. A task with an operation under way may also have a timeout of its own.
+        let at_least = match LIBRARIES_TIMEOUTS
             .iter()
             .any(|words| failure.contains(words))
         {
             true => TIMEOUT,
-            false if failure.contains("sigabrt") => NEWS,
+            false if failure.ends_with("was killed by SIGABRT (signal 6)") => NEWS,
             false => return None,
         };
         let tracks = self.tracks_at_work(membership);
@@ -396,7 +389,10 @@ impl Hangs {
             root_cause(
                 membership,
                 late,
-                format!("{words} ({waiter} has timed out)"),
+                format!(
+                    "{words} ({waiter} gave up: {})",
+                    clip(failure.to_owned(), FAILURE_BYTES)
+                ),
             ),
         ))
     }

@@ -142,7 +142,6 @@ fn the_rarer_of_two_operations_is_the_wrong_one() {
     let stall = cause(&tracks, None).unwrap();
     let fault = Fault::Mismatch {
         operation: "barrier".to_owned(),
-        is_certain: true,
     };
     assert_eq!(
         (stall.fault, stall.culprits, stall.number),
@@ -168,4 +167,18 @@ fn in_a_cycle_the_larger_wait_names_the_culprit() {
     let tracks = [vec![world(5)], vec![world(4), receive], vec![world(5)]].map(track);
     let stall = cause(&tracks, None).unwrap();
     assert_eq!((stall.fault, stall.culprits), (Fault::Cycle, vec![1]));
+}
+
+#[test]
+fn a_receive_that_was_posted_early_does_not_excuse_a_hang() {
+    let receive = Position {
+        source: Some(0),
+        ..at(2, 1, Position::TRANSFER)
+    };
+    let tracks = [
+        vec![at(1, 5, "all-reduce")],
+        vec![at(1, 4, "all-reduce"), receive],
+    ]
+    .map(track);
+    assert_eq!(cause(&tracks, None).unwrap().culprits, [1]);
 }

@@ -5,14 +5,14 @@ import os
 from collections.abc import Callable
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from .. import _native
 from .._job import agent_in_use
 from ._store import connect
 
 
-def redirect(client: dist.TCPStore, initialize: Callable[..., None], generation: str, timeout: timedelta) -> None:
+def redirect(client: TCPStore, initialize: Callable[..., None], generation: str, timeout: timedelta) -> None:
     """Even one that asks to be the server becomes a client, as under torchrun."""
     connect(client, initialize, _listener(os.getpid(), generation), timeout)
 

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import logging
 import sys
 import weakref
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .. import Agent, _native
+from ._store import Store
 
 _HOOK_ID = 0x636F6F7264
 _OPERATIONS = {
@@ -43,7 +45,11 @@ def follow_groups(agent: Agent, scope: str, rank: int) -> None:
 
         def register_and_follow(name: str, group: Any) -> None:
             register(name, group)
-            _follow(name, group)
+            try:
+                _follow(name, group)
+            except Exception as error:
+                # The script must run all the same.
+                logging.getLogger("coordination_service").warning("a hang in a group will go unseen: %r", error)
 
         _c10d._register_process_group = register_and_follow
         atexit.register(_unhook_all)
@@ -56,21 +62,26 @@ def stop_following(group: Any) -> None:
     if _job is not None:
         group.unregister_pre_hook(_HOOK_ID)
         if sys.exception() is None:
-            _trackers.pop(group.group_name, None)
+            _trackers.pop(_c10d._world.pg_names.get(group), None)
 
 
 def _follow(name: str, group: Any) -> None:
     assert _job is not None
     agent, scope, has_own_ranks = _job
     # A later `init_process_group` may have had a store of its own, and other members.
-    store = _c10d._world.pg_map.get(_c10d._world.default_pg, (None, None))[1]
-    while isinstance(store, dist.PrefixStore):
+    store = _c10d._world.pg_map.get(group, (None, None))[1]
+    while isinstance(store, _c10d.PrefixStore):
         store = store.underlying_store
-    if store is not None and not type(store).__module__.startswith(__package__):
+    # Each rank's group of itself alone may have the same name.
+    if not isinstance(store, Store) or group.size() == 1:
         return
     words = _OPERATIONS.copy()
-    # NCCL's barrier is an all-reduce, and would meet one.
-    if any(device.type != "cpu" for device in group._device_types) and torch.accelerator.is_available():
+    backends = {group._get_backend(device).name() for device in group._device_types}
+    if len(backends) > 1:
+        # Ranks may interleave the backends' operations differently, so only their number can be compared.
+        words = {name: word if name in ("SEND", "RECV") else "collective" for name, word in words.items()}
+    elif backends != {"gloo"}:
+        # NCCL's barrier is an all-reduce, and would meet one.
         words["BARRIER"] = words["ALLREDUCE"]
     if not has_own_ranks:
         del words["SEND"], words["RECV"]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from .. import _native
 
@@ -14,7 +14,7 @@ from .. import _native
 _every_store: list["Store"] = []
 
 
-def connect(client: dist.TCPStore, initialize: Callable[..., None], port: int, timeout: timedelta) -> None:
+def connect(client: TCPStore, initialize: Callable[..., None], port: int, timeout: timedelta) -> None:
     """Makes `client` one of the listener at `port`. `initialize` is TCPStore's constructor."""
     # The listener is on loopback and speaks no TLS, which these would turn on.
     names = [name for name in os.environ if name.startswith("TORCH_TCPSTORE_TLS")]
@@ -29,14 +29,14 @@ def connect(client: dist.TCPStore, initialize: Callable[..., None], port: int, t
 def _confirmed(write: str) -> Callable[..., None]:
     """A write gets no reply, so a call that has one follows it."""
 
-    def call(self: dist.TCPStore, *arguments: Any, **options: Any) -> None:
-        getattr(dist.TCPStore, write)(self, *arguments, **options)
+    def call(self: TCPStore, *arguments: Any, **options: Any) -> None:
+        getattr(TCPStore, write)(self, *arguments, **options)
         self.check([])
 
     return call
 
 
-class Store(dist.TCPStore):
+class Store(TCPStore):
     """A `TCPStore` that keeps its keys in `store`, which may be scoped to a directory.
 
     A timeout raises `DistStoreError`. Any other failure is printed, and raises `DistNetworkError` from then on.
@@ -46,7 +46,7 @@ class Store(dist.TCPStore):
         if not isinstance(store, _native.Store):
             raise TypeError(f"expected a coordination_service.Store, such as agent.store(), not {type(store).__name__}")
         # The listener may chance to get the number of MASTER_PORT, which the wrapped constructor would redirect.
-        connect(self, inspect.unwrap(dist.TCPStore.__init__), _native._serve_tcpstore(store), timeout)
+        connect(self, inspect.unwrap(TCPStore.__init__), _native._serve_tcpstore(store), timeout)
         _every_store.append(self)
 
     set = _confirmed("set")

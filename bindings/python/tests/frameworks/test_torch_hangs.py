@@ -77,7 +77,7 @@ def test_the_scripts_own_timeout_blames_the_rank_that_did_not_come(tmp_path: Pat
     """
     ended = run("--torch -n 2", script(tmp_path, PRELUDE, body))
     assert "failed: DeadlineExceeded: worker:1 " in ended.last_line, ended.output
-    assert "worker:0 has timed out" in ended.last_line and "load_batch (train.py:" in ended.output, ended.output
+    assert "worker:0 gave up" in ended.last_line and "load_batch (train.py:" in ended.output, ended.output
 
 
 def test_a_rank_that_saves_outlasts_the_hang_timeout(tmp_path: Path) -> None:
@@ -92,3 +92,29 @@ def test_a_rank_that_saves_outlasts_the_hang_timeout(tmp_path: Path) -> None:
     """
     ended = run("--torch -n 2 --hang-timeout 2s --heartbeat-timeout 5s", script(tmp_path, PRELUDE, body))
     assert ended.status == 0 and re.search(r"worker:0 .* has not entered .* It is writing", ended.output), ended.output
+
+
+def test_groups_and_transfers_that_cannot_be_compared_are_no_hang(tmp_path: Path) -> None:
+    body = """
+    def differ(rank, group=None):
+        dist.barrier(group) if rank == 0 else total(group)
+
+    def compute(seconds):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            pass
+
+    dist.init_process_group("gloo")
+    rank, tensor = dist.get_rank(), torch.ones(1)
+    dist.ProcessGroup(dist.HashStore(), 0, 1).shutdown()
+    differ(rank, dist.new_group([rank]))
+    for source in (0, None):
+        dist.send(tensor, 1) if rank == 0 else dist.recv(tensor, source)
+    compute(6)
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    differ(rank)
+    compute(6)
+    """
+    ended = run("--torch -n 2 --hang-timeout 3s --heartbeat-timeout 5s", script(tmp_path, PRELUDE, body))
+    assert ended.status == 0 and "entered" not in ended.output and "unseen" not in ended.output, ended.output

@@ -32,6 +32,10 @@ impl Session {
         self.state.lock().positions.remove(group);
     }
 
+    pub fn forget_receives(&self, group: u64) {
+        self.state.lock().positions.remove_receives(group);
+    }
+
     /// `group` is `owner`, or one of its transfers.
     pub fn enter_operation(&self, owner: u64, group: u64, operation: &str, source: Option<u32>) {
         let mut state = self.state.lock();

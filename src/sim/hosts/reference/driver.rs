@@ -212,7 +212,7 @@ impl Driver {
                 host.agents.clear();
                 // Each generation's error is another, so that none clears a host.
                 let generation = host.generation;
-                let output = vec!["!".repeat(generation as usize)];
+                let output = vec![name.clone() + &"!".repeat(generation as usize)];
                 self.report(name, Report::Stopped { generation, output });
             }
             Step::End(ending) => self.end_tasks(*ending),
@@ -347,7 +347,7 @@ impl Driver {
                         let is_culprits = failure
                             .output
                             .iter()
-                            .all(|it| failure.cause.message().contains(it));
+                            .all(|it| failure.cause.message().contains(it.trim_end_matches('!')));
                         ensure!(
                             Promise::Hosts,
                             is_culprits,
