@@ -230,7 +230,7 @@ def test_a_bad_argument_is_named(hub: Coordinator, call: Callable[..., object], 
 
 def test_the_package_stands_alone() -> None:
     assert metadata.version("coordination-service") == service.__version__
-    assert not metadata.requires("coordination-service")
+    assert metadata.requires("coordination-service") == ["py-spy>=0.4.1"]
     code = "import sys, coordination_service; assert not {'torch', 'jax'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
     for name in set(service.__all__) - {"__version__"}:

@@ -3,7 +3,12 @@
 import re
 from pathlib import Path
 
+import pytest
+import torch.distributed
 from jobs import run, script
+
+has_hooks = hasattr(torch.distributed.ProcessGroup, "register_pre_hook")
+pytestmark = pytest.mark.skipif(not has_hooks, reason="this PyTorch has no hooks to count its collectives")
 
 PRELUDE = """
     import ctypes, datetime, os, time
