@@ -135,7 +135,9 @@ BUGS = [
         "self.last_fence += 1;",
         "self.last_fence = 1;",
     ),
-    Bug("an item goes to a client that is gone", 3, "state/store/queues.rs", "is_connected(call.client)\n", "true\n"),
+    Bug(
+        "an item goes to a client that is gone", 3, "state/store/queues/mod.rs", "is_connected(call.client)\n", "true\n"
+    ),
     Bug(
         "a new process sees the last generation's keys",
         3,
@@ -195,7 +197,7 @@ BUGS = [
     Bug(
         "a crash brings back an item that was popped",
         11,
-        "state/store/queues.rs",
+        "state/store/queues/mod.rs",
         "self.unsaved.mark(|| (queue.into(), item.number));",
         "",
     ),
