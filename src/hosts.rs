@@ -29,5 +29,3 @@ pub use crate::protocol::hosts::{
     Demand, ExitKind, Failure, Notice, Offer, Order, Placement, Policy, Report, RolePlace,
     TaskOrder,
 };
-#[cfg(feature = "cli")]
-pub(crate) use crate::protocol::progress::{Sighting, Work};

@@ -1,6 +1,6 @@
 //! The threads that talk to the coordinator, so that the supervisor never waits.
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -67,7 +67,7 @@ impl Connection {
     /// Begins the look that the coordinator has asked for, if any. `tasks` gives the rank and the pid of each.
     pub fn look_if_wanted(
         &mut self,
-        own_program: PathBuf,
+        own_program: &Path,
         tasks: impl FnOnce() -> Vec<(usize, u32)>,
     ) {
         let look = self.host.wanted_look();
@@ -75,7 +75,7 @@ impl Connection {
             return;
         }
         self.look = look;
-        let (host, tasks) = (self.host.clone(), tasks());
+        let (host, own_program, tasks) = (self.host.clone(), own_program.to_owned(), tasks());
         // The coordinator does without a look that fails.
         let take = move || _ = host.report_sightings(look, look_at(&own_program, &tasks));
         self.looker = thread::Builder::new().spawn(take).ok();

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{self, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -107,11 +107,8 @@ impl Spawner {
     }
 
     /// The program that this process was started as.
-    pub fn own_program(&self) -> PathBuf {
-        self.own_command
-            .first()
-            .map(PathBuf::from)
-            .unwrap_or_default()
+    pub fn own_program(&self) -> &Path {
+        self.own_command.first().map_or(Path::new(""), Path::new)
     }
 
     /// What a task is started with, before its own variables are added.

@@ -7,7 +7,7 @@ use super::hangs::Decision;
 use super::hosts::Hosts;
 use super::io::Event;
 use crate::budget::Payload;
-use crate::error::error;
+use crate::error::{Error, error};
 use crate::protocol::progress::Sighting;
 use crate::status::{HistoryKind, OpenWait, Status};
 
@@ -17,15 +17,12 @@ impl State {
             .hangs
             .review(self.now, &self.membership, self.hosts.is_some())
         {
-            Some(Decision::Look) => _ = self.begin_look(),
+            Some(Decision::Look) => self.begin_look(),
             Some(Decision::Report { rank, words }) => {
                 self.record(HistoryKind::Hang, self.subject(rank), words.clone());
                 self.output.events.push(Event::Hang(words));
             }
-            Some(Decision::Fail { rank, cause }) => {
-                self.decide(|membership, context| membership.fail(context, cause, Some(rank)));
-                self.route();
-            }
+            Some(Decision::Fail { rank, cause }) => self.fail_late_task(rank, cause),
             None => {}
         }
     }
@@ -33,19 +30,23 @@ impl State {
     /// Call it before the membership hears of a task's failure, so that one that it waited for gets the blame.
     pub(super) fn blame_late_task(&mut self, rank: u32, failure: &str) {
         if let Some((late, cause)) = self.hangs.explain(&self.membership, rank, failure) {
-            self.decide(|membership, context| membership.fail(context, cause, Some(late)));
-            self.route();
+            self.fail_late_task(late, cause);
         }
     }
 
-    fn begin_look(&mut self) -> u64 {
+    fn fail_late_task(&mut self, rank: u32, cause: Error) {
+        self.decide(|membership, context| membership.fail(context, cause, Some(rank)));
+        self.route();
+    }
+
+    fn begin_look(&mut self) {
         let hosts = self
             .hosts
             .as_ref()
             .map(Hosts::with_tasks)
             .unwrap_or_default();
         hosts.iter().for_each(|host| self.probe(*host));
-        self.hangs.begin_look(self.now, &hosts)
+        self.hangs.begin_look(self.now, &hosts);
     }
 
     /// Answers with the latest look so far, or with a new one.

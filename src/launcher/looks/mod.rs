@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use self::py_spy::Frame;
-use crate::hosts::{Sighting, Work};
+use crate::protocol::progress::{Sighting, Work};
 use crate::sys::family::Processes;
 use crate::sys::processes;
 use crate::sys::usage::Usage;

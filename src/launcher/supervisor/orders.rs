@@ -70,7 +70,7 @@ impl Supervisor {
                     Asked::Interruption(signal) => signal,
                     _ => Signal::INT,
                 };
-                let own_program = self.setup.spawner.own_program();
+                let own_program = self.setup.spawner.own_program().to_owned();
                 if let Some(tasks) = self.tasks_of(generation) {
                     tasks.interrupt(now, interrupts, signal);
                     tasks.stop(now, &cause, restarts, &own_program);

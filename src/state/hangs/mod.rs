@@ -73,7 +73,8 @@ struct Episode {
 }
 
 pub struct Hangs {
-    timeout: Option<Duration>,
+    /// `Duration::MAX` if there is none.
+    timeout: Duration,
     tracks: BTreeMap<u32, Track>,
     next_review: Time,
     episode: Option<Episode>,
@@ -94,7 +95,7 @@ fn is_at_work(membership: &Membership, rank: u32) -> bool {
 impl Hangs {
     pub fn new(timeout: Option<Duration>) -> Hangs {
         Hangs {
-            timeout,
+            timeout: timeout.unwrap_or(Duration::MAX),
             tracks: BTreeMap::new(),
             next_review: Time::ZERO,
             episode: None,
@@ -164,7 +165,7 @@ impl Hangs {
             return None;
         }
         self.follow(now, membership);
-        let (news, limit) = (self.news(), self.timeout.unwrap_or(Duration::MAX));
+        let (news, limit) = (self.news(), self.timeout);
         let episode = self.episode.as_mut()?;
         if !episode.is_looking {
             if episode.waited < episode.next_look.unwrap_or(news.min(limit)) {
@@ -180,7 +181,7 @@ impl Hangs {
 
     /// Finds the present wait, and ends the episode of any other.
     fn follow(&mut self, now: Time, membership: &Membership) {
-        let at_least = NEWS.min(self.timeout.unwrap_or(NEWS));
+        let at_least = NEWS.min(self.timeout);
         let stillness = |track: &Track| track.heard - track.entered;
         // Each kind of wait, with its start and its length.
         let mut found = None;
@@ -246,11 +247,7 @@ impl Hangs {
 
     /// Decides what the look that was taken for the present wait means.
     fn judge(&mut self, membership: &Membership) -> Option<Decision> {
-        let (news, limit, described) = (
-            self.news(),
-            self.timeout.unwrap_or(Duration::MAX),
-            self.describe(membership),
-        );
+        let (news, limit, described) = (self.news(), self.timeout, self.describe(membership));
         let look = self.look.as_ref();
         let episode = self.episode.as_mut()?;
         episode.is_looking = false;
@@ -397,16 +394,15 @@ impl Hangs {
         ))
     }
 
-    /// Begins a look, unless one is under way. Returns its number.
-    pub fn begin_look(&mut self, now: Time, hosts: &[ClientId]) -> u64 {
+    /// Begins a look, unless one is under way.
+    pub fn begin_look(&mut self, now: Time, hosts: &[ClientId]) {
         let found = self.episode.as_ref().map_or(Time::ZERO, |it| it.found);
         self.look
             .take_if(|look| look.is_over(now) || look.began < found);
         // No earlier look of this coordinator's can have had the number.
         let number = now.as_micros() as u64 + 1;
         self.look
-            .get_or_insert_with(|| Look::new(number, now, hosts))
-            .number
+            .get_or_insert_with(|| Look::new(number, now, hosts));
     }
 
     /// The number of the look that a host has yet to answer, or 0.
