@@ -59,7 +59,7 @@ spec:
                   containers:
                     - name: node
                       image: YOUR_IMAGE
-                      command: [coordinator, torchrun, --max-restarts=3, train.py]
+                      command: [coordinator, torchrun, --max-restarts=3, --hang-timeout=10m, train.py]
                       volumeMounts:
                         - {name: checkpoints, mountPath: /checkpoints}
                         - {name: shm, mountPath: /dev/shm}

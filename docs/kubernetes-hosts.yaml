@@ -63,6 +63,7 @@ spec:
           args:
             - --nodes=2:4
             - --max-restarts=10
+            - --hang-timeout=10m
             - --state-dir=/state
             # After an eviction, the new pod may start before the old one has ended.
             - --standby

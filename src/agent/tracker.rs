@@ -61,6 +61,14 @@ impl Tracker {
         self.count(self.group, operation, None);
     }
 
+    /// Says that the group's collective with this number, from 1, is the oldest that has not finished. Repeat it
+    /// each second while that is so. If all members are in different kinds of collective with one number, the job fails.
+    pub fn unfinished(&self, number: u64, operation: &str) {
+        if let Some(session) = self.session() {
+            session.note_unfinished(self.group, number, operation);
+        }
+    }
+
     /// Call it before each send to the task of this rank.
     pub fn send(&self, to: usize) {
         self.count(
@@ -84,11 +92,16 @@ impl Tracker {
 
     /// Call it before a receive from whichever task sends. Transfers to this task are then no longer followed.
     pub fn receive_from_any(&self) {
-        if let Some(session) = self.session.as_ref().filter(|_| !self.owner.is_another())
+        if let Some(session) = self.session()
             && self.counts_receives.swap(false, Relaxed)
         {
             session.forget_receives(self.group);
         }
+    }
+
+    /// A forked child has none.
+    fn session(&self) -> Option<&Session> {
+        self.session.as_deref().filter(|_| !self.owner.is_another())
     }
 
     fn transfers(&self, from: u32, to: u32) -> u64 {
@@ -96,7 +109,7 @@ impl Tracker {
     }
 
     fn count(&self, group: u64, operation: &str, source: Option<u32>) {
-        if let Some(session) = self.session.as_ref().filter(|_| !self.owner.is_another()) {
+        if let Some(session) = self.session() {
             session.enter_operation(self.group, group, operation, source);
         }
     }

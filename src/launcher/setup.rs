@@ -11,6 +11,7 @@ use super::enlister::Enlister;
 use super::process::Spawner;
 use super::role::Role;
 use super::torchrun::Torchrun;
+use crate::hosts::Policy;
 use crate::output::console;
 use crate::sys::signals::{self, Signals};
 
@@ -43,8 +44,8 @@ pub struct Setup {
     pub torch_run_id: String,
     /// What the tasks prove to this host's relay, if that is not the job's token.
     pub relay_token: Option<String>,
-    /// It counts only until this host has the coordinator's.
-    pub preempt_status: Option<u8>,
+    /// By this host's flags. It counts only until this host has the coordinator's.
+    pub own_policy: Policy,
 }
 
 /// Catches the signals that the launcher acts on. Call it before any thread starts.

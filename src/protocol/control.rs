@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::codec::record;
 use crate::error::{Code, Error};
 use crate::protocol::lease::LockReport;
-use crate::protocol::progress::Progress;
+use crate::protocol::progress::{Progress, Unfinished};
 use crate::protocol::sync_point::{Agreement, Proposal};
 
 /// Names one call.
@@ -69,9 +69,11 @@ pub struct Heartbeat {
     pub progress: Option<Progress>,
     /// The client is a host that can look at its tasks.
     pub takes_looks: bool,
+    /// For some of the groups of `progress`.
+    pub unfinished: Vec<Unfinished>,
 }
 record!(Heartbeat: probe, cancels, acks, sections, proposal, report, goodbye; optional: spans, locks;
-    optional: progress, takes_looks);
+    optional: progress, takes_looks; optional: unfinished);
 
 /// The coordinator's answer to a heartbeat, also sent unasked when it has news.
 #[derive(Clone, Debug, Default, PartialEq)]

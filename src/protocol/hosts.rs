@@ -197,12 +197,20 @@ pub enum Report {
         /// The address at which it reaches the coordinator's host, unless through loopback or a relay.
         coordinators_ip: Option<IpAddr>,
     },
+    /// It was given these parts of the [`Policy`], which it is not told. The coordinator says if its own differ.
+    Expects {
+        /// Unless it was given none.
+        hang_timeout: Option<Duration>,
+        /// Empty if it was given none.
+        no_restart_on: Vec<u8>,
+    },
 }
 choice!(Report, "report":
     0 => Ready { roll_call, port }, 1 => Unfit { roll_call, reason },
     2 => Exited { generation, rank, how, kind }, 3 => Idle { generation },
     4 => Stopped { generation, output }, 5 => Terminated, 6 => Interrupted, 7 => HoldsCoordinator,
-    8 => BacksOff { pause }, 9 => Started { generation, pids }, 10 => Torch { role, coordinators_ip });
+    8 => BacksOff { pause }, 9 => Started { generation, pids }, 10 => Torch { role, coordinators_ip },
+    11 => Expects { hang_timeout, no_restart_on });
 
 /// What the end of a task's process means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

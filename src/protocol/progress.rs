@@ -33,6 +33,16 @@ pub struct Progress {
 }
 record!(Progress: positions, age);
 
+/// The oldest collective of a group that a task has entered, and that its library says has not finished.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unfinished {
+    pub group: u64,
+    /// By the library's own count, which need not be that of the position.
+    pub number: u64,
+    pub operation: String,
+}
+record!(Unfinished: group, number, operation);
+
 /// What a task's processes are doing. Of several, the last in this order counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Work {

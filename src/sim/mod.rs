@@ -5,7 +5,7 @@
 //! checks the promises again from what clients see, which guards against a fault that both share.
 //! A third of the seeds have a `disk`, and their coordinator crashes.
 //! A quarter have relays, which run the real router.
-//! Jobs across `hosts` have a world of their own.
+//! Jobs across `hosts` have a world of their own, and so have `hangs`.
 //!
 //! `SIMULATION_SEEDS=7..8 cargo test --lib the_promises` replays one run exactly.
 //! `SIMULATION_STEP=3` takes every third seed, and those from 2 on all have crashes.
@@ -15,6 +15,7 @@
 mod checker;
 mod coverage;
 mod disk;
+mod hangs;
 mod history;
 mod holder;
 mod hosts;

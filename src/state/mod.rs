@@ -346,7 +346,7 @@ impl State {
         self.sessions.acknowledge(client, &heartbeat.acks);
         let rank = self.membership.member_rank(&self.sessions, client);
         if let Some(rank) = rank {
-            self.hangs.hear(self.now, rank, heartbeat.progress.as_ref());
+            self.hangs.hear(self.now, rank, heartbeat);
             if !heartbeat.spans.is_empty() {
                 self.stragglers
                     .take_spans(self.now, &self.membership, rank, &heartbeat.spans);

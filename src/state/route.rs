@@ -81,7 +81,7 @@ impl State {
             }
             Change::Replaced { rank } => {
                 self.rounds.task_replaced(rank);
-                self.hangs.hear(self.now, rank, None);
+                self.hangs.forget_task(rank);
                 self.ask_hosts(|hosts, context| hosts.take_replacement(context, rank));
                 let task = self.config.layout.task(rank);
                 self.blame.forget_ended();

@@ -3,13 +3,13 @@
 use super::State;
 use super::answer::Answer;
 use super::call::{ClientId, Outcome, Step};
-use super::hangs::Decision;
+use super::hangs::{Decision, Present, Verdict};
 use super::hosts::Hosts;
 use super::io::Event;
 use crate::budget::Payload;
-use crate::error::{Error, error};
+use crate::error::error;
 use crate::protocol::progress::Sighting;
-use crate::status::{HistoryKind, OpenWait, Status};
+use crate::status::{Condition, HistoryKind, OpenWait, Status};
 
 impl State {
     pub(super) fn review_hangs(&mut self) {
@@ -22,19 +22,25 @@ impl State {
                 self.record(HistoryKind::Hang, self.subject(rank), words.clone());
                 self.output.events.push(Event::Hang(words));
             }
-            Some(Decision::Fail { rank, cause }) => self.fail_late_task(rank, cause),
+            Some(Decision::Fail(verdict)) => self.fail_late_task(verdict),
             None => {}
         }
     }
 
     /// Call it before the membership hears of a task's failure, so that one that it waited for gets the blame.
     pub(super) fn blame_late_task(&mut self, rank: u32, failure: &str) {
-        if let Some((late, cause)) = self.hangs.explain(&self.membership, rank, failure) {
-            self.fail_late_task(late, cause);
+        if let Some(verdict) = self.hangs.explain(&self.membership, rank, failure) {
+            self.fail_late_task(verdict);
         }
     }
 
-    fn fail_late_task(&mut self, rank: u32, cause: Error) {
+    fn fail_late_task(&mut self, verdict: Verdict) {
+        let Verdict {
+            rank,
+            cause,
+            is_its_fault,
+        } = verdict;
+        self.ask_hosts(|hosts, _| hosts.take_hang(&cause, is_its_fault));
         self.decide(|membership, context| membership.fail(context, cause, Some(rank)));
         self.route();
     }
@@ -87,9 +93,22 @@ impl State {
         if hang.is_some() || status.failure.is_some() {
             status.stacks = self.hangs.stacks(awake, &self.config.layout);
         }
-        let Some((culprits, words, waited)) = hang else {
+        let Some(Present {
+            culprits,
+            held_up,
+            words,
+            waited,
+        }) = hang
+        else {
             return;
         };
+        for rank in held_up {
+            let activity = &mut status.tasks[rank as usize].activity;
+            if activity.condition == Condition::Running {
+                "waiting in a collective".clone_into(&mut activity.text);
+                (activity.condition, activity.age) = (Condition::Waiting, Some(waited));
+            }
+        }
         for rank in &culprits {
             "holding the others up".clone_into(&mut status.tasks[*rank as usize].activity.text);
         }

@@ -40,7 +40,11 @@ fn a_late_task_is_named_and_is_blamed_for_a_timeout_but_is_not_ended() {
     let words = "has not entered all-reduce 1 of the group of 3; 2 others have waited";
     has(
         &status.to_string(),
-        &["holding the others up: worker:1", words],
+        &[
+            "holding the others up: worker:1",
+            "waiting in a collective",
+            words,
+        ],
     );
     assert_eq!(status.history.last().unwrap().kind, HistoryKind::Hang);
     assert!(status.failure.is_none());
@@ -144,4 +148,15 @@ fn an_error_that_follows_its_rank_clears_the_first_host() {
     for run in others {
         run.finish(1);
     }
+}
+
+#[test]
+fn a_flag_that_only_a_joining_host_has_is_said_to_be_ignored() {
+    let mut job = Job::of("true");
+    let a = job.hold("--nodes 2 -n 1 --no-restart-on 3");
+    let b = job.join("b", "-n 1 --hang-timeout 1m --no-restart-on 3");
+    let log = a.finish(0);
+    has(&log, &["host b has a --hang-timeout that is ignored"]);
+    assert!(!log.contains("--no-restart-on"), "{log}");
+    b.finish(0);
 }

@@ -365,6 +365,13 @@ COORD_MUST_USE
 struct coord_error *coord_tracker_enter(const struct coord_tracker *tracker,
                                         const char *operation);
 
+// Says that the group's collective with this number, from 1, is the oldest that has not finished. Repeat it
+// each second while that is so. If all members are in different kinds of collective with one number, the job fails.
+COORD_MUST_USE
+struct coord_error *coord_tracker_unfinished(const struct coord_tracker *tracker,
+                                             uint64_t number,
+                                             const char *operation);
+
 // Call it before each send to the task of this rank.
 void coord_tracker_send(const struct coord_tracker *tracker, size_t to);
 

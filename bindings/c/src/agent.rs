@@ -344,6 +344,22 @@ pub unsafe extern "C" fn coord_tracker_enter(
     })
 }
 
+/// Says that the group's collective with this number, from 1, is the oldest that has not finished. Repeat it
+/// each second while that is so. If all members are in different kinds of collective with one number, the job fails.
+#[must_use]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coord_tracker_unfinished(
+    tracker: Option<&coord_tracker>,
+    number: u64,
+    operation: *const c_char,
+) -> Option<Box<coord_error>> {
+    attempt(|| unsafe {
+        let operation = text(operation, "operation")?;
+        tracker.inspect(|it| it.0.unfinished(number, operation));
+        Ok(())
+    })
+}
+
 /// Call it before each send to the task of this rank.
 #[unsafe(no_mangle)]
 pub extern "C" fn coord_tracker_send(tracker: Option<&coord_tracker>, to: usize) {

@@ -606,6 +606,25 @@ static void hangs(void) {
     coord_section_free(section);
 }
 
+// The others give up on a collective that worker:1 has not entered.
+static void is_late(void) {
+    join();
+    coord_tracker *tracker;
+    OK(coord_agent_track(agent, "world", &tracker));
+    INVALID(coord_tracker_enter(tracker, NULL), "`operation` is NULL");
+    if (rank != 1) {
+        OK(coord_tracker_enter(tracker, "gather"));
+        OK(coord_tracker_unfinished(tracker, 1, "gather"));
+    }
+    if (rank == 0) {
+        pause_ms(4000);
+        OK(coord_agent_report_error(agent, COORD_UNKNOWN, "collective operation timeout"));
+    }
+    expect_failure(COORD_DEADLINE_EXCEEDED, "has not entered gather 1");
+    free_handles();
+    coord_tracker_free(tracker);
+}
+
 int main(int count, char **arguments) {
     const struct {
         const char *name;
@@ -625,6 +644,7 @@ int main(int count, char **arguments) {
         {"exits-early", exits_early},
         {"reports", reports},
         {"hangs", hangs},
+        {"is-late", is_late},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         if (count == 2 && !strcmp(arguments[1], cases[i].name)) {

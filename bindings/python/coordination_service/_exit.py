@@ -32,11 +32,16 @@ def install_hooks() -> None:
         end_agents_before_bare_exit()
 
 
-def is_cleaning_up() -> bool:
-    """Whether the main thread is handling an exception, in an `except` or a `finally` block."""
-    handled: object = sys._current_exceptions().get(threading.main_thread().ident or 0)
+def exception_in_hand() -> BaseException | None:
+    """The one that the main thread is handling, in an `except` or a `finally` block."""
+    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
     # Python 3.11 gives what `sys.exc_info` would.
-    return handled not in (None, (None, None, None))
+    error: BaseException | None = handled[1] if isinstance(handled, tuple) else handled
+    return error
+
+
+def is_cleaning_up() -> bool:
+    return exception_in_hand() is not None
 
 
 def handles_signals() -> bool:

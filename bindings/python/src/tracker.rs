@@ -17,6 +17,12 @@ impl Tracker {
         self.0.enter(operation);
     }
 
+    /// Says that the group's collective with this number, from 1, is the oldest that has not finished. Repeat it
+    /// each second while that is so. If all members are in different kinds of collective with one number, the job fails.
+    fn unfinished(&self, number: u64, operation: &str) {
+        self.0.unfinished(number, operation);
+    }
+
     /// Call it before each send to the task of this rank.
     fn send(&self, to: usize) {
         self.0.send(to);

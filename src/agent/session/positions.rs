@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use crate::protocol::progress::{Position, Progress};
+use crate::protocol::progress::{Position, Progress, Unfinished};
+
+/// How long it is believed that a collective is unfinished. Whoever said so may have been kept from saying more.
+const FRESH: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Positions {
@@ -10,6 +13,8 @@ pub struct Positions {
     held: Vec<(u64, Position)>,
     /// When the latest operation was entered, by the awake clock.
     entered: Duration,
+    /// Each with when it was said.
+    unfinished: Vec<(Duration, Unfinished)>,
 }
 
 impl Positions {
@@ -44,6 +49,28 @@ impl Positions {
             position.source = source;
             position.operation.replace_range(.., &operation[..end]);
         }
+    }
+
+    pub fn note_unfinished(&mut self, group: u64, number: u64, operation: &str, awake: Duration) {
+        self.unfinished
+            .retain(|(said, it)| it.group != group && awake < *said + FRESH);
+        if self.find(group, group).is_some() {
+            let end = operation.floor_char_boundary(Position::OPERATION_BYTES);
+            let unfinished = Unfinished {
+                group,
+                number,
+                operation: operation[..end].to_owned(),
+            };
+            self.unfinished.push((awake, unfinished));
+        }
+    }
+
+    pub fn unfinished(&self, awake: Duration) -> Vec<Unfinished> {
+        let fresh = self
+            .unfinished
+            .iter()
+            .filter(|(said, _)| awake < *said + FRESH);
+        fresh.map(|(_, it)| it.clone()).collect()
     }
 
     /// Whether this is the earliest of its groups, which is taken to have every task.

@@ -99,7 +99,7 @@ struct Supervisor {
 pub fn supervise(mut setup: Setup, on_policy: impl FnOnce(&Policy)) -> Result<u8> {
     let own = setup.role.holder().map(|holder| &holder.coordinator);
     let entered = setup.enlister.enter(own, &setup.signals);
-    if let Some((status, words)) = setup.enlister.preemption(setup.preempt_status) {
+    if let Some((status, words)) = setup.enlister.preemption(setup.own_policy.preempt_status) {
         say(&words);
         console::flush();
         return Ok(status);
@@ -171,6 +171,13 @@ impl Supervisor {
             self.connection.report(Report::Torch {
                 role,
                 coordinators_ip,
+            });
+        }
+        let own = &self.setup.own_policy;
+        if !self.is_holder() && (own.hang_timeout.is_some() || !own.no_restart_on.is_empty()) {
+            self.connection.report(Report::Expects {
+                hang_timeout: own.hang_timeout,
+                no_restart_on: own.no_restart_on.clone(),
             });
         }
     }

@@ -5,6 +5,7 @@
 //! heartbeats tell a successor all that it needs.
 
 mod chain;
+mod episode;
 mod looks;
 mod words;
 
@@ -14,17 +15,22 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use self::chain::{Stall, Track, Waits};
+use self::chain::{Fault, Track, Waits};
+use self::episode::{Episode, Finding};
 use self::looks::Look;
+use self::words::Scene;
 use super::call::{ClientId, Time};
 use super::membership::{Membership, Phase, TaskPhase};
 use crate::cluster::layout::Layout;
 use crate::error::{Code, Error};
-use crate::protocol::progress::{Position, Progress, Sighting, Work};
+use crate::protocol::progress::{Position, Sighting, Unfinished, Work};
+use crate::protocol::{Heartbeat, Span};
 use crate::status::Stacks;
 use crate::text::{clip, show_duration};
 
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+/// How long nothing is looked for after a wait has ended.
+const SETTLING: Duration = Duration::from_secs(3);
 /// A shorter wait is never news.
 const NEWS: Duration = Duration::from_secs(8);
 /// The least wait that explains a timeout.
@@ -39,8 +45,6 @@ const LIBRARIES_TIMEOUTS: [&str; 3] = [
 const FAILURE_BYTES: usize = 300;
 /// How many earlier waits are remembered.
 const REMEMBERED: usize = 16;
-/// So many bytes between two looks, for each second, are work in earnest.
-const EARNEST_BYTES: u64 = 1 << 20;
 
 /// What the other parts must do.
 pub enum Decision {
@@ -51,25 +55,42 @@ pub enum Decision {
         rank: u32,
         words: String,
     },
-    Fail {
-        rank: u32,
-        cause: Error,
-    },
+    Fail(Verdict),
 }
 
-/// One wait, from when it was first found.
-struct Episode {
-    /// `None` if nobody is behind.
-    stall: Option<Stall>,
-    waited: Duration,
-    found: Time,
-    is_reported: bool,
-    /// How long the wait must be for the next look. Set once it has had one.
-    next_look: Option<Duration>,
-    /// The latest look has yet to be judged.
-    is_looking: bool,
-    /// When the look before began, and how many bytes the culprits had moved by then.
-    moved: Option<(Time, u64)>,
+/// The root cause that a hang makes.
+pub struct Verdict {
+    pub rank: u32,
+    pub cause: Error,
+    /// False if nothing sets that task apart from the others.
+    pub is_its_fault: bool,
+}
+
+/// A hang that has been reported, and goes on.
+pub struct Present {
+    pub culprits: Vec<u32>,
+    pub held_up: Vec<u32>,
+    pub words: String,
+    pub waited: Duration,
+}
+
+/// A hang in words, and the task to look at first.
+struct Description {
+    rank: u32,
+    words: String,
+    is_its_fault: bool,
+}
+
+impl Description {
+    fn into_verdict(self, membership: &Membership, remark: &str) -> Verdict {
+        let task = membership.layout().task(self.rank);
+        Verdict {
+            rank: self.rank,
+            cause: Error::new(Code::DeadlineExceeded, self.words + remark)
+                .into_root(Some(task), false),
+            is_its_fault: self.is_its_fault,
+        }
+    }
 }
 
 pub struct Hangs {
@@ -90,6 +111,10 @@ fn is_at_work(membership: &Membership, rank: u32) -> bool {
         membership.task(rank).phase,
         TaskPhase::Active | TaskPhase::ShuttingDown
     )
+}
+
+fn is_deadlock(finding: &Finding) -> bool {
+    finding.is_certain_deadlock() && finding.waited >= NEWS
 }
 
 impl Hangs {
@@ -117,12 +142,25 @@ impl Hangs {
         self.look = None;
     }
 
+    /// A new process has taken a task's place.
+    pub fn forget_task(&mut self, rank: u32) {
+        self.tracks.remove(&rank);
+    }
+
     /// Takes a member's heartbeat.
-    pub fn hear(&mut self, now: Time, rank: u32, progress: Option<&Progress>) {
-        let Some(progress) = progress else {
-            self.tracks.remove(&rank);
-            return;
+    pub fn hear(&mut self, now: Time, rank: u32, heartbeat: &Heartbeat) {
+        let Some(progress) = &heartbeat.progress else {
+            return self.forget_task(rank);
         };
+        let unfinished = heartbeat
+            .unfinished
+            .iter()
+            .take(Position::MOST)
+            .map(|it| Unfinished {
+                operation: clip(it.operation.clone(), Position::OPERATION_BYTES),
+                ..*it
+            });
+        let section = heartbeat.sections.last();
         let bounded = |position: &Position| Position {
             operation: clip(position.operation.clone(), Position::OPERATION_BYTES),
             ..*position
@@ -134,6 +172,8 @@ impl Hangs {
                 .take(Position::MOST)
                 .map(bounded)
                 .collect(),
+            unfinished: unfinished.collect(),
+            section: section.map(|it| clip(it.name.clone(), Span::NAME_BYTES)),
             entered: now.saturating_sub(progress.age),
             heard: now,
         };
@@ -168,7 +208,8 @@ impl Hangs {
         let (news, limit) = (self.news(), self.timeout);
         let episode = self.episode.as_mut()?;
         if !episode.is_looking {
-            if episode.waited < episode.next_look.unwrap_or(news.min(limit)) {
+            let due = episode.next_look.unwrap_or(news.min(limit));
+            if episode.latest.waited < due && !is_deadlock(&episode.latest) {
                 return None;
             }
             episode.is_looking = true;
@@ -182,55 +223,28 @@ impl Hangs {
     /// Finds the present wait, and ends the episode of any other.
     fn follow(&mut self, now: Time, membership: &Membership) {
         let at_least = NEWS.min(self.timeout);
-        let stillness = |track: &Track| track.heard - track.entered;
-        // Each kind of wait, with its start and its length.
-        let mut found = None;
-        if self
-            .tracks
-            .values()
-            .any(|track| stillness(track) >= at_least)
-        {
-            let tracks = self.tracks_at_work(membership);
-            let waits = Waits::of(&tracks);
-            let has_begun = |track: &&Track| track.positions.iter().any(|it| it.count > 0);
-            if waits.is_empty() && tracks.values().any(has_begun) {
-                let since = tracks.values().map(|it| it.entered).max().unwrap_or(now);
-                found = tracks
-                    .values()
-                    .map(|it| stillness(it))
-                    .min()
-                    .map(|waited| (None, since, waited));
-            } else if let Some(stall) = waits.first_cause(None, at_least) {
-                let (since, waited) = (stall.since, stall.waited);
-                found = Some((Some(stall), since, waited));
-            }
-        }
-        let found = found.filter(|(.., waited)| *waited >= at_least);
-        // One hang may show in several groups, so any wait that had begun by then is the same.
-        let is_over = |episode: &mut Episode| {
-            (found.as_ref()).is_none_or(|(stall, since, _)| {
-                stall.is_some() != episode.stall.is_some() || *since + at_least / 2 > episode.found
-            })
+        let is_still = |track: &Track| track.heard - track.entered >= at_least;
+        let finding = match self.tracks.values().any(is_still) {
+            true => Finding::of(&self.tracks_at_work(membership), at_least),
+            false => None,
         };
-        if let Some(ended) = self
-            .episode
-            .take_if(is_over)
-            .filter(|it| it.stall.is_some() || it.is_reported)
+        let goes_on = |episode: &Episode| {
+            finding
+                .as_ref()
+                .is_some_and(|it| episode.goes_on_in(it, at_least))
+        };
+        if let Some(ended) = self.episode.take_if(|it| !goes_on(it))
+            && (ended.latest.stall.is_some() || ended.is_reported)
         {
-            self.earlier.push_front(ended.waited);
+            self.earlier.push_front(ended.latest.waited);
             self.earlier.truncate(REMEMBERED);
+            // Until each of its waiters is heard again, that waiter looks late for what follows.
+            self.next_review = now + SETTLING;
+            return;
         }
-        if let Some((stall, _, waited)) = found {
-            let episode = self.episode.get_or_insert(Episode {
-                stall: None,
-                waited,
-                found: now,
-                is_reported: false,
-                next_look: None,
-                is_looking: false,
-                moved: None,
-            });
-            (episode.stall, episode.waited) = (stall, waited);
+        match (&mut self.episode, finding) {
+            (Some(episode), Some(finding)) => episode.latest = finding,
+            (_, finding) => self.episode = finding.map(|it| Episode::new(now, it)),
         }
     }
 
@@ -248,91 +262,90 @@ impl Hangs {
     /// Decides what the look that was taken for the present wait means.
     fn judge(&mut self, membership: &Membership) -> Option<Decision> {
         let (news, limit, described) = (self.news(), self.timeout, self.describe(membership));
-        let look = self.look.as_ref();
         let episode = self.episode.as_mut()?;
         episode.is_looking = false;
-        let waited = episode.waited;
-        let is_culprit = |rank: &u32| {
-            (episode.stall.as_ref()).is_none_or(|it| it.culprits.binary_search(rank).is_ok())
-        };
-        let (mut is_busy, mut bytes) = (false, 0u64);
-        for (_, seen) in look
-            .iter()
-            .flat_map(|it| &it.seen)
-            .filter(|(rank, _)| is_culprit(rank))
-        {
-            is_busy |= seen.work >= Work::Reading;
-            bytes = bytes.saturating_add(seen.bytes);
-        }
-        // A checkpoint writes in bursts, which one look may miss.
-        if let Some(look) = look
-            && let Some((then, earlier)) = episode.moved.replace((look.began, bytes))
-        {
-            is_busy |=
-                bytes.saturating_sub(earlier) / EARNEST_BYTES > (look.began - then).as_secs();
-        }
+        let waited = episode.latest.waited;
+        let is_busy = self.look.as_ref().is_some_and(|it| episode.is_busy(it));
         episode.next_look = Some(match described {
             Some(_) if !episode.is_reported && waited < news.min(limit) => news.min(limit),
             Some(_) if waited < limit => limit,
             // It gets as long again. A job that all compute is looked at ever more rarely.
             _ => waited.saturating_add(limit.min(waited)),
         });
-        let (rank, words) = described?;
+        let described = described?;
+        if is_deadlock(&episode.latest) {
+            return Some(Decision::Fail(
+                described.into_verdict(membership, " (a deadlock)"),
+            ));
+        }
         if waited >= limit && !is_busy {
-            let words = format!("{words} (--hang-timeout is {})", show_duration(limit));
-            let cause = root_cause(membership, rank, words);
-            return Some(Decision::Fail { rank, cause });
+            let remark = format!(" (--hang-timeout is {})", show_duration(limit));
+            return Some(Decision::Fail(described.into_verdict(membership, &remark)));
         }
         let is_news = !std::mem::replace(&mut episode.is_reported, true);
+        let Description { rank, words, .. } = described;
         is_news.then_some(Decision::Report { rank, words })
     }
 
-    /// The latest look, if it was taken during the present wait.
-    fn look_at_episode(&self) -> Option<&Look> {
-        let found = self.episode.as_ref()?.found;
-        self.look.as_ref().filter(|look| look.began >= found)
+    /// It has the latest look, if that was taken `since` then.
+    fn scene<'a>(&'a self, membership: &'a Membership, since: Time) -> Scene<'a> {
+        Scene {
+            membership,
+            tracks: &self.tracks,
+            look: self.look.as_ref().filter(|look| look.began >= since),
+        }
     }
 
-    /// The task to blame, and words. Tasks that are all level are a hang only if they are all idle too.
-    fn describe(&self, membership: &Membership) -> Option<(u32, String)> {
-        let (episode, look) = (self.episode.as_ref()?, self.look_at_episode());
-        if let Some(stall) = &episode.stall {
-            return Some((
-                stall.culprits[0],
-                words::of_stall(stall, episode.waited, look, membership),
-            ));
+    /// Tasks that are all level are a hang only if they are all idle too.
+    fn describe(&self, membership: &Membership) -> Option<Description> {
+        let episode = self.episode.as_ref()?;
+        let (scene, waited) = (self.scene(membership, episode.found), episode.latest.waited);
+        if let Some(stall) = &episode.latest.stall {
+            return Some(Description {
+                rank: stall.culprits[0],
+                words: scene.of_stall(stall, waited),
+                is_its_fault: stall.fault != Fault::Unfinished,
+            });
         }
-        let seen = &look?.seen;
+        let seen = &scene.look?.seen;
         let is_idle = |rank: &u32| seen.get(rank).is_some_and(|it| it.work == Work::Idle);
-        let ranks = Vec::from_iter(self.tracks_at_work(membership).into_keys());
-        if !ranks.iter().all(is_idle) {
+        let tracks = self.tracks_at_work(membership);
+        if !tracks.keys().all(is_idle) {
             return None;
         }
         let mut sharers = BTreeMap::<&str, usize>::new();
-        ranks
-            .iter()
-            .for_each(|rank| *sharers.entry(&seen[rank].place).or_default() += 1);
-        let odd_one = *ranks
-            .iter()
-            .min_by_key(|rank| sharers[&*seen[rank].place])?;
-        Some((
-            odd_one,
-            words::of_quiet(odd_one, episode.waited, look, membership),
-        ))
+        for rank in tracks.keys() {
+            *sharers.entry(&seen[rank].place).or_default() += 1;
+        }
+        let sharers_of = |rank: &u32| sharers[&*seen[rank].place];
+        let odd_one = *tracks.keys().min_by_key(|rank| sharers_of(rank))?;
+        Some(Description {
+            rank: odd_one,
+            words: scene.of_quiet(odd_one, waited),
+            is_its_fault: sharers.values().any(|it| *it > sharers_of(&odd_one)),
+        })
     }
 
-    /// The hang that has been reported and goes on: its culprits, words, and length.
-    pub fn present(&self, membership: &Membership) -> Option<(Vec<u32>, String, Duration)> {
-        let episode = self
-            .episode
-            .as_ref()
-            .filter(|it| it.is_reported && *membership.phase() == Phase::Running)?;
-        let (rank, words) = self.describe(membership)?;
-        let culprits = episode
-            .stall
-            .as_ref()
-            .map_or(vec![rank], |it| it.culprits.clone());
-        Some((culprits, words, episode.waited))
+    pub fn present(&self, membership: &Membership) -> Option<Present> {
+        let episode = self.episode.as_ref();
+        let episode =
+            episode.filter(|it| it.is_reported && *membership.phase() == Phase::Running)?;
+        let Description { rank, words, .. } = self.describe(membership)?;
+        let (culprits, held_up) = match &episode.latest.stall {
+            Some(stall) if stall.fault == Fault::Unfinished => (Vec::new(), stall.culprits.clone()),
+            Some(stall) => (
+                stall.culprits.clone(),
+                Vec::from_iter(stall.held_up.clone()),
+            ),
+            None => (vec![rank], Vec::new()),
+        };
+        let waited = episode.latest.waited;
+        Some(Present {
+            culprits,
+            held_up,
+            words,
+            waited,
+        })
     }
 
     /// One of our own rounds has timed out without this task.
@@ -341,12 +354,7 @@ impl Hangs {
     }
 
     /// The root cause to put in the place of a task's own failure, if that only says that it gave up waiting.
-    pub fn explain(
-        &self,
-        membership: &Membership,
-        rank: u32,
-        failure: &str,
-    ) -> Option<(u32, Error)> {
+    pub fn explain(&self, membership: &Membership, rank: u32, failure: &str) -> Option<Verdict> {
         if *membership.phase() != Phase::Running {
             return None;
         }
@@ -360,7 +368,12 @@ impl Hangs {
                 "{} did not come, and {waiter} gave up: {timeout}",
                 membership.holder_name(*late)
             );
-            return Some((*late, root_cause(membership, *late, words)));
+            let described = Description {
+                rank: *late,
+                words,
+                is_its_fault: true,
+            };
+            return Some(described.into_verdict(membership, ""));
         }
         // NCCL's watchdog aborts the process. A task with an operation under way may also have a timeout of its own.
         let at_least = match LIBRARIES_TIMEOUTS
@@ -373,25 +386,24 @@ impl Hangs {
         };
         let tracks = self.tracks_at_work(membership);
         let stall = Waits::of(&tracks).first_cause(Some(rank), at_least)?;
-        let late = *stall.culprits.iter().find(|late| **late != rank)?;
-        let look = self.look.as_ref().filter(|look| look.began >= stall.since);
-        let waited = tracks
-            .get(&rank)?
-            .heard
-            .saturating_sub(stall.since)
-            .max(stall.waited);
-        let words = words::of_stall(&stall, waited, look, membership);
-        Some((
-            late,
-            root_cause(
-                membership,
-                late,
-                format!(
-                    "{words} ({waiter} gave up: {})",
-                    clip(failure.to_owned(), FAILURE_BYTES)
-                ),
-            ),
-        ))
+        let is_its_fault = stall.fault != Fault::Unfinished;
+        let late = *stall
+            .culprits
+            .iter()
+            .find(|it| **it != rank || !is_its_fault)?;
+        let waited = tracks.get(&rank)?.heard.saturating_sub(stall.since);
+        let scene = self.scene(membership, stall.since);
+        let words = scene.of_stall(&stall, waited.max(stall.waited));
+        let remark = format!(
+            " ({waiter} gave up: {})",
+            clip(failure.to_owned(), FAILURE_BYTES)
+        );
+        let described = Description {
+            rank: late,
+            words,
+            is_its_fault,
+        };
+        Some(described.into_verdict(membership, &remark))
     }
 
     /// Begins a look, unless one is under way.
@@ -420,8 +432,4 @@ impl Hangs {
     pub fn stacks(&self, now: Time, layout: &Layout) -> Option<Stacks> {
         Some(self.look.as_ref()?.describe(now, layout))
     }
-}
-
-fn root_cause(membership: &Membership, rank: u32, words: String) -> Error {
-    Error::new(Code::DeadlineExceeded, words).into_root(Some(membership.layout().task(rank)), false)
 }

@@ -7,7 +7,9 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::chain::{Fault, Stall, Track, Waits};
-use crate::protocol::progress::Position;
+use super::looks::Look;
+use crate::cluster::layout::Layout;
+use crate::protocol::progress::{Position, Sighting, Unfinished, Work};
 
 const LONG: Duration = Duration::from_secs(8);
 
@@ -78,6 +80,8 @@ fn run(steps: &[Step], tasks: u32, sick: u32, stop: usize) -> Vec<Track> {
 fn track(positions: Vec<Position>) -> Track {
     Track {
         positions,
+        unfinished: Vec::new(),
+        section: None,
         entered: Duration::ZERO,
         heard: LONG,
     }
@@ -126,7 +130,7 @@ fn the_task_that_hangs_is_blamed_whoever_asks_and_nobody_in_a_healthy_run() {
                     "seed {seed}"
                 );
                 found += usize::from(waiter.is_none());
-                chains += usize::from(stall.behind > 0);
+                chains += usize::from(stall.held_up.len() > stall.waiters);
             }
         }
     }
@@ -142,6 +146,7 @@ fn the_rarer_of_two_operations_is_the_wrong_one() {
     let stall = cause(&tracks, None).unwrap();
     let fault = Fault::Mismatch {
         operation: "barrier".to_owned(),
+        is_certain: false,
     };
     assert_eq!(
         (stall.fault, stall.culprits, stall.number),
@@ -181,4 +186,44 @@ fn a_receive_that_was_posted_early_does_not_excuse_a_hang() {
     ]
     .map(track);
     assert_eq!(cause(&tracks, None).unwrap().culprits, [1]);
+}
+
+fn inside(group: u64, mut track: Track) -> Track {
+    let position = track.positions.iter().find(|it| it.group == group).unwrap();
+    let (number, operation) = (position.count, position.operation.clone());
+    track.unfinished.push(Unfinished {
+        group,
+        number,
+        operation,
+    });
+    track
+}
+
+#[test]
+fn a_late_task_explains_a_collective_that_is_queued_behind_its_own() {
+    let both = || track(vec![at(1, 5, "gather"), at(2, 3, "gather")]);
+    let tracks = [
+        inside(1, inside(2, both())),
+        inside(1, track(vec![at(1, 5, "gather")])),
+        track(vec![at(2, 2, "gather")]),
+    ];
+    let stall = cause(&tracks, None).unwrap();
+    assert_eq!((stall.fault, stall.culprits), (Fault::Late, vec![2]));
+}
+
+#[test]
+fn ten_thousand_stacks_that_all_differ_stay_bounded() {
+    let layout = Layout::new([("worker".to_owned(), 10_000)].into()).unwrap();
+    let sighting = |rank| Sighting {
+        rank,
+        work: Work::Idle,
+        bytes: 0,
+        place: String::new(),
+        stack: format!("{rank} {}", "frame\n".repeat(1000)),
+    };
+    let mut look = Look::new(1, Duration::ZERO, &[7]);
+    look.take(7, (0..10_000).map(sighting).collect());
+    let stacks = look.describe(Duration::ZERO, &layout);
+    assert_eq!(stacks.groups.len(), 129);
+    assert!(stacks.to_json().len() < 1 << 20);
 }

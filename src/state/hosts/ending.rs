@@ -54,6 +54,11 @@ impl Hosts {
         self.order_members_to_stop();
     }
 
+    /// A hang is about to fail the cluster. It counts against a host only if it is the fault of the task that it names.
+    pub fn take_hang(&mut self, cause: &Error, is_its_fault: bool) {
+        self.evidence.note_hang(cause, is_its_fault);
+    }
+
     fn order_members_to_stop(&mut self) {
         let Some(run) = self.run() else { return };
         let Some(stopping) = &run.stopping else {

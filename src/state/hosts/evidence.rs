@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::table::HostTable;
 use crate::cluster::task::TaskId;
-use crate::error::Code;
+use crate::error::{Code, Error};
 use crate::protocol::hosts::Failure;
 use crate::text::Printable;
 
@@ -12,6 +12,8 @@ use crate::text::Printable;
 #[derive(Default)]
 pub struct Evidence {
     latest: Option<Charge>,
+    /// The latest root cause that was a hang, and whether that was its task's fault.
+    hang: Option<(Error, bool)>,
 }
 
 /// An error, and the host that has been charged with it.
@@ -24,12 +26,11 @@ struct Charge {
 }
 
 /// What tells one error from another, without hosts, pids, steps and times. A bare exit or loss has nothing.
-fn signature(failure: &Failure, host: &str) -> Option<String> {
+fn signature(failure: &Failure, host: &str, is_hang: bool) -> Option<String> {
     let cause = &failure.cause;
     let words = match failure.output.last() {
-        _ if cause.is_reported() => cause.message(),
+        _ if is_hang || cause.is_reported() => cause.message(),
         Some(line) if cause.code() == Code::Aborted => &format!("{} {line}", cause.message()),
-        _ if cause.message().contains(" of the group of ") => cause.message(),
         _ => return None,
     };
     let words = words.replace(&format!("host {}", Printable(host)), "");
@@ -37,6 +38,10 @@ fn signature(failure: &Failure, host: &str) -> Option<String> {
 }
 
 impl Evidence {
+    pub fn note_hang(&mut self, cause: &Error, is_its_fault: bool) {
+        self.hang = Some((cause.clone(), is_its_fault));
+    }
+
     /// Counts a failure against a host, unless the same task has had it elsewhere. Returns words if that clears a host.
     pub fn charge(
         &mut self,
@@ -44,11 +49,19 @@ impl Evidence {
         host: Arc<str>,
         failure: &Failure,
     ) -> Option<String> {
-        let Some((task, error)) = failure
-            .cause
-            .origin()
-            .cloned()
-            .zip(signature(failure, &host))
+        let hang = self
+            .hang
+            .take()
+            .filter(|(cause, _)| *cause == failure.cause);
+        if hang.as_ref().is_some_and(|(_, is_its_fault)| !is_its_fault) {
+            return None;
+        }
+        let Some((task, error)) =
+            failure
+                .cause
+                .origin()
+                .cloned()
+                .zip(signature(failure, &host, hang.is_some()))
         else {
             table.count_failure(&host);
             return None;

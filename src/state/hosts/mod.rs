@@ -406,6 +406,23 @@ impl Hosts {
                 self.own_ip = coordinators_ip.or(self.own_ip);
                 self.table.enlisted(client)?.torch_role = Some(clip(role, WORDS_BYTES));
             }
+            Report::Expects {
+                hang_timeout,
+                no_restart_on,
+            } => {
+                if hang_timeout.is_some() && hang_timeout != self.policy.hang_timeout {
+                    self.note(
+                        client,
+                        "has a --hang-timeout that is ignored, as the coordinator's counts",
+                    );
+                }
+                if !no_restart_on.is_empty() && no_restart_on != self.policy.no_restart_on {
+                    self.note(
+                        client,
+                        "has a --no-restart-on that is ignored, as the coordinator's counts",
+                    );
+                }
+            }
             Report::HoldsCoordinator => {
                 self.table.enlisted(client)?.holds_coordinator = true;
                 self.is_held = true;

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import torch
 
-STEPS = 12
-SAVE_EVERY = 4
+STEPS = int(os.environ.get("STEPS", "12"))
+SAVE_EVERY = int(os.environ.get("SAVE_EVERY", "4"))
 # Past a checkpoint, so that some steps are trained twice.
 CRASH_AFTER = 6
 

@@ -3,12 +3,7 @@
 import re
 from pathlib import Path
 
-import pytest
-import torch.distributed
 from jobs import run, script
-
-has_hooks = hasattr(torch.distributed.ProcessGroup, "register_pre_hook")
-pytestmark = pytest.mark.skipif(not has_hooks, reason="this PyTorch has no hooks to count its collectives")
 
 PRELUDE = """
     import ctypes, datetime, os, time
@@ -30,8 +25,14 @@ HANGS = """
     def sub_group(): time.sleep(600)
     def pipeline(): time.sleep(600)
     def mismatch(): dist.broadcast(torch.ones(1), 0)
+    def clean_up():
+        try:
+            raise ValueError("bad batch")
+        finally:
+            time.sleep(600)
 
-    fault = [own_code, holds_gil, loader, sub_group, pipeline, mismatch][int(os.environ["TORCHELASTIC_RESTART_COUNT"])]
+    faults = [own_code, holds_gil, loader, sub_group, pipeline, mismatch, clean_up]
+    fault = faults[int(os.environ["TORCHELASTIC_RESTART_COUNT"])]
     dist.init_process_group("gloo")
     rank, front, pair = dist.get_rank(), dist.new_group([0, 1]), dist.new_group([1, 2])
     total()
@@ -48,9 +49,9 @@ HANGS = """
 
 
 def test_each_kind_of_hang_ends_with_its_rank_and_its_line(tmp_path: Path) -> None:
-    options = "--torch -n 3 --max-restarts 5 --hang-timeout 3s --heartbeat-timeout 5s"
+    options = "--torch -n 3 --max-restarts 6 --hang-timeout 3s --heartbeat-timeout 5s"
     ended = run(options, script(tmp_path, PRELUDE, HANGS))
-    causes = re.findall(r"^coordinator: (?:restart \d of 5, after|the job failed:) (.*)", ended.output, re.MULTILINE)
+    causes = re.findall(r"^coordinator: (?:restart \d of 6, after|the job failed:) (.*)", ended.output, re.MULTILINE)
     late = "has not entered all-reduce 2 of the group of 3; 2 others"
     expected = [
         (late, "own_code"),
@@ -59,6 +60,7 @@ def test_each_kind_of_hang_ends_with_its_rank_and_its_line(tmp_path: Path) -> No
         ("has not entered all-reduce 1 of the group of 2; one other", "sub_group"),
         ("has not entered transfer 1 of the group of 2; one other", "pipeline"),
         ("has entered broadcast in the place of all-reduce 2", "mismatch"),
+        ("handling ValueError: bad batch", "clean_up"),
     ]
     assert len(causes) == len(expected), ended.output
     for cause, (words, function) in zip(causes, expected, strict=True):
@@ -67,12 +69,33 @@ def test_each_kind_of_hang_ends_with_its_rank_and_its_line(tmp_path: Path) -> No
     assert "a child:" in ended.output and "__getitem__ (train.py:" in ended.output, ended.output
 
 
+def test_a_deadlock_ends_the_job_on_default_settings(tmp_path: Path) -> None:
+    body = """
+    dist.init_process_group("gloo")
+    dist.broadcast(torch.ones(1), 0) if dist.get_rank() == 1 else total()
+    """
+    ended = run("--torch -n 3", script(tmp_path, PRELUDE, body))
+    assert re.search(r"failed: .* worker:1 .* broadcast in the place of all-reduce 1 .*deadlock", ended.last_line), (
+        ended
+    )
+
+
+def test_a_collective_that_all_have_entered_is_told_from_a_late_rank(tmp_path: Path) -> None:
+    body = """
+    dist.init_process_group("gloo")
+    # Each waits for the other to send.
+    dist.broadcast(torch.ones(1), 1 - dist.get_rank())
+    """
+    ended = run("--torch -n 2 --hang-timeout 7s", script(tmp_path, PRELUDE, body))
+    assert "worker:0-1 have all entered broadcast 1 of their group" in ended.last_line, ended.output
+
+
 def test_the_scripts_own_timeout_blames_the_rank_that_did_not_come(tmp_path: Path) -> None:
     body = """
     def load_batch(): time.sleep(600)
 
     dist.init_process_group("gloo")
-    group = dist.new_group(timeout=datetime.timedelta(seconds=5))
+    group = dist.new_group(timeout=datetime.timedelta(seconds=6))
     try:
         if dist.get_rank() == 1:
             load_batch()
@@ -88,7 +111,7 @@ def test_the_scripts_own_timeout_blames_the_rank_that_did_not_come(tmp_path: Pat
 def test_a_rank_that_saves_outlasts_the_hang_timeout(tmp_path: Path) -> None:
     body = """
     dist.init_process_group("gloo")
-    end = time.monotonic() + 8
+    end = time.monotonic() + 10
     while dist.get_rank() == 0 and time.monotonic() < end:
         torch.save(torch.ones(1 << 20), __file__ + ".pt")
         time.sleep(0.02)

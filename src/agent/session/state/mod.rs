@@ -347,6 +347,7 @@ impl Session {
             locks: state.lease.for_heartbeat(since_boot()),
             spans: state.sections.take_spans(now, self.interval()),
             progress: state.positions.for_heartbeat(now),
+            unfinished: state.positions.unfinished(now),
             takes_looks: state.look.is_some(),
         }
     }

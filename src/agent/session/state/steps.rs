@@ -46,6 +46,14 @@ impl Session {
         }
     }
 
+    pub fn note_unfinished(&self, group: u64, number: u64, operation: &str) {
+        let mut state = self.state.lock();
+        let now = state.clock.read(self.started.elapsed());
+        state
+            .positions
+            .note_unfinished(group, number, operation, now);
+    }
+
     /// The latest look that a host was asked for, or 0. From the first call on, its heartbeats offer to take them.
     #[cfg(feature = "cli")]
     pub fn wanted_look(&self) -> u64 {

@@ -182,8 +182,8 @@ impl Run {
             torchrun: self.translated.torchrun.clone(),
             torch_run_id: site.torch_run_id(&policy),
             relay_token,
-            preempt_status: policy.preempt_status,
             enlister: self.enlister(site, offer, &policy),
+            own_policy: policy,
         };
         let status = launcher::supervise(setup, |policy| {
             for flag in self.job.overruled_by(policy) {
