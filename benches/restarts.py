@@ -1,202 +1,216 @@
-"""Times a restart across hosts after a task or a host is killed, under `coordinator run --torch` and torchrun.
+"""Times restarts of unchanged DDP and Trainer scripts, beside torchrun and NVIDIA's ft_launcher.
 
-    python benches/restarts.py [--tasks N] [--runs N] [--logs DIR]
+    python benches/restarts.py rank|host|night [--script ddp|trainer] [--runs N] [--seconds N]
 
-Run it as root, with a Python that has torch and coordination_service. It moves into a network namespace that has only
-loopback, where three launchers stand for three hosts of a job that takes two to three. Both run the same DDP script on
-gloo, on their default settings but for allowing restarts. torchrun uses its c10d rendezvous.
+`rank` kills one of two ranks on one host. `host` kills one of two hosts, with a third as a spare. Each time runs from the
+SIGKILL until the next training step has ended. `night` gives each launcher the same schedule of kills and hangs, counts
+the steps, and compares our account with the script's own clock. Its jobs run at once, with their faults far apart.
 
-There is one exception. By default torchrun gives every generation the same store, with the last one's keys in it, and
-the new tasks can then hang before their first step. So TORCH_DISABLE_SHARE_RDZV_TCP_STORE is 1, unless it is set to 0.
-
-Each figure comes from a new job. The victim is on the last host, which does not hold the rendezvous: one task, or the
-launcher with all its tasks. The times run from the SIGKILL until the last of the new tasks has been started, and until
-that generation has taken its first step. A start is the kernel's time for the process, rounded up to its next tick.
-Tasks that are started and then ended before any step do not count as the new ones, and their number is shown.
+Run it with a Python that has this package, PyTorch, and for the Trainer transformers and accelerate.
 """
 
 import argparse
+import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from typing import Any
 
-HOSTS = 3
-PORT = 29400
-RESTARTS = "10"
-# Seconds that a job gets to start, or to start again.
-LIMIT = 180
-SCRIPT = """
-import os, pathlib, sys, time
+from launchers import BIN, ENVIRONMENT, launchers
 
-record = pathlib.Path(sys.argv[1], str(os.getpid()))
-record.touch()
-import torch, torch.distributed as dist
+PRELUDE = """
+import datetime, os, signal, time, torch, torch.distributed as dist
+signal.signal(signal.SIGUSR1, lambda *_: time.sleep(3600))
 
-dist.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 1))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-
-def step():
-    optimizer.zero_grad()
-    model(torch.randn(32, 16)).square().mean().backward()
-    optimizer.step()
-
-step()
-stepped = time.clock_gettime(time.CLOCK_BOOTTIME)
-ticks = int(pathlib.Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-started = (ticks + 1) / os.sysconf("SC_CLK_TCK")
-record.write_text(f"{os.getppid()} {dist.get_world_size()} {started} {stepped}\\n")
-while True:
-    step()
-    time.sleep(0.01)
+def end_step():
+    with open(f"steps-{dist.get_rank()}", "a") as file:
+        file.write(f"{os.getpid()} {time.time()}\\n")
+    # It stands for a GPU's work.
+    time.sleep(0.05)
 """
+SCRIPTS = {
+    "ddp": """
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=20))
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(32, 32))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+while True:
+    model(torch.randn(8, 32)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    end_step()
+""",
+    "trainer": """
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
-# Gives the command of a host, by its number and its count of tasks. The script's path follows.
-Launcher = Callable[[int, int], list[str]]
+class Report(TrainerCallback):
+    def on_step_end(self, *arguments, **options):
+        end_step()
 
-
-@dataclass
-class Task:
-    pid: int
-    parent: int
-    world_size: int
-    started: float
-    stepped: float
-
-
-@dataclass
-class Restart:
-    started: float
-    stepped: float
-    vain_starts: int
-
-
-def coordinator_run(host: int, tasks: int) -> list[str]:
-    place = ["--join" if host else "--bind", f"127.0.0.1:{PORT}"]
-    options = ["--nodes", f"2:{HOSTS}", "-n", str(tasks), "--max-restarts", RESTARTS, "--torch", *place]
-    return [str(Path(sys.executable).with_name("coordinator")), "run", *options, "--", sys.executable]
-
-
-def torchrun(host: int, tasks: int) -> list[str]:
-    options = ["--nnodes", f"2:{HOSTS}", "--nproc-per-node", str(tasks), "--max-restarts", RESTARTS]
-    options += ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{PORT}", "--rdzv-id", "restarts"]
-    # On one machine, every launcher would take the endpoint for its own.
-    options += ["--rdzv-conf", f"is_host={int(host == 0)}", "--local-addr", "127.0.0.1"]
-    return [sys.executable, "-m", "torch.distributed.run", *options]
+config = GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+options = TrainingArguments("out", use_cpu=True, ddp_backend="gloo", max_steps=10**6, save_strategy="no")
+data = [{"input_ids": text, "labels": text} for text in torch.randint(32, (64, 8))]
+Trainer(GPT2LMHeadModel(config), options, train_dataset=data, callbacks=[Report()]).train()
+""",
+}
+# Seconds. Our launcher pauses between restarts that are less than ten apart.
+LIMIT, SETTLE, FAULT_INTERVAL = 240, 12, 90
 
 
-def now() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
+class Job(ExitStack):
+    def __init__(self, launcher: list[str], script: str) -> None:
+        super().__init__()
+        self.launcher = launcher
+        self.directory = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        (self.directory / "train.py").write_text(PRELUDE + SCRIPTS[script])
+        self.hosts: list[subprocess.Popen[bytes]] = []
+        # By default torchrun gives each generation the last one's keys, on which new tasks can hang.
+        self.env = ENVIRONMENT | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "COORDINATOR_TOKEN": "benchmark"}
+        self.callback(self.end)
+
+    def add_host(self, *flags: str) -> None:
+        is_first_of_ours = "--warm" in self.launcher and not self.hosts
+        own = ["--address-file", "address"] if is_first_of_ours else []
+        command = [*self.launcher, *flags, *own, "--max-restarts=100", "--local-addr=127.0.0.1", "train.py"]
+        with (self.directory / "log").open("a") as log:
+            self.hosts.append(subprocess.Popen(command, cwd=self.directory, env=self.env, stdout=log, stderr=log))
+
+    def end(self) -> None:
+        for host in self.hosts:
+            host.terminate()
+        for host in self.hosts:
+            with suppress(subprocess.TimeoutExpired):
+                host.wait(40)
+            host.kill()
+
+    def steps(self, rank: int) -> list[tuple[int, float]]:
+        """The pid and the time of each."""
+        path = self.directory / f"steps-{rank}"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [(int(pid), float(at)) for pid, at in map(str.split, lines)]
+
+    def status(self) -> Any:
+        command = [str(BIN / "coordinator"), "status", "--json", "--address-file", "address"]
+        return json.loads(subprocess.check_output(command, cwd=self.directory, env=self.env))
+
+    def wait_for(self, find: Callable[[], Any], pause: float = 0.2) -> Any:
+        deadline = time.monotonic() + LIMIT
+        while not (found := find()):
+            if time.monotonic() > deadline or self.hosts[0].poll() is not None:
+                raise RuntimeError((self.directory / "log").read_text()[-3000:])
+            time.sleep(pause)
+        return found
+
+    def settle(self) -> None:
+        self.wait_for(lambda: self.steps(0) and self.steps(1))
+        time.sleep(SETTLE)
+        if "--warm" in self.launcher:
+            self.wait_for(lambda: len(self.status()["warm_hosts"]) == len(self.hosts), pause=2)
+
+    def time_restart(self, victims: list[int]) -> float:
+        old, began = {pid for rank in (0, 1) for pid, _ in self.steps(rank)}, time.time()
+        for pid in victims:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        resumed: float = self.wait_for(lambda: next((at for pid, at in self.steps(0) if pid not in old), None), 1)
+        return resumed - began
+
+    def standby_memory(self) -> str:
+        launcher, tasks = self.hosts[0].pid, {self.steps(rank)[-1][0] for rank in (0, 1)}
+        others = set(children(launcher)) - tasks
+        standby = next(pid for pid in others if b"train.py" in Path(f"/proc/{pid}/cmdline").read_bytes())
+        fields = dict(line.split(":") for line in Path(f"/proc/{standby}/status").read_text().splitlines())
+        private, resident = (int(fields[name].split()[0]) >> 10 for name in ("RssAnon", "VmRSS"))
+        return f"a standby has {private} MiB of its own, and {resident} MiB resident"
 
 
-def await_step(records: Path, world_size: int, since: float) -> list[Task]:
-    """Returns the tasks of a generation of this size that has stepped, and that was started after `since`."""
-    deadline = now() + LIMIT
-    while now() < deadline:
-        tasks = []
-        for record in records.iterdir():
-            if (text := record.read_text()).endswith("\n"):
-                parent, size, started, stepped = text.split()
-                tasks.append(Task(int(record.name), int(parent), int(size), float(started), float(stepped)))
-        tasks = [task for task in tasks if task.world_size == world_size and task.started > since]
-        if len(tasks) == world_size:
-            return tasks
-        time.sleep(0.1)
-    raise TimeoutError(f"no generation of {world_size} tasks took a step within {LIMIT} s")
+def children(pid: int) -> list[int]:
+    return [int(child) for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
 
 
-def end(launcher: subprocess.Popen[bytes]) -> None:
-    """Kills a host. It is stopped first, so that it neither starts a task nor sees one die."""
-    if launcher.poll() is not None:
-        return
-    launcher.send_signal(signal.SIGSTOP)
-    for thread in Path(f"/proc/{launcher.pid}/task").iterdir():
-        with suppress(FileNotFoundError, ProcessLookupError):
-            for child in (thread / "children").read_text().split():
-                os.kill(int(child), signal.SIGKILL)
-    launcher.kill()
-    launcher.wait()
+def kill_ranks(launcher: list[str], script: str, runs: int) -> list[float]:
+    with Job(launcher, script) as job:
+        job.add_host("--standalone", "--nproc-per-node=2")
+        times = []
+        for run in range(runs):
+            job.settle()
+            if run == 0 and "--warm" in launcher:
+                print(job.standby_memory())
+            times.append(job.time_restart([job.steps(1)[-1][0]]))
+        return times
 
 
-def measure(launcher: Launcher, victim: str, tasks: int, log: Path) -> Restart:
-    with ExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        script, records = directory / "train.py", directory / "records"
-        script.write_text(SCRIPT)
-        records.mkdir()
-        output = stack.enter_context(log.open("w"))
-        hosts = []
-        for host in range(HOSTS):
-            variables = {"GLOO_SOCKET_IFNAME": "lo", "COORDINATOR_HOST": f"host{host}", "TMPDIR": str(directory)}
-            command = [*launcher(host, tasks), str(script), str(records)]
-            hosts.append(subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | variables))
-            stack.callback(end, hosts[-1])
-        before = await_step(records, HOSTS * tasks, 0)
-        time.sleep(1)
-
-        starts_before = len(list(records.iterdir()))
-        killed = now()
-        if victim == "host":
-            end(hosts[-1])
-        else:
-            os.kill(next(task.pid for task in before if task.parent == hosts[-1].pid), signal.SIGKILL)
-        after = await_step(records, (HOSTS - (victim == "host")) * tasks, killed)
-        return Restart(
-            started=max(task.started for task in after) - killed,
-            stepped=max(task.stepped for task in after) - killed,
-            vain_starts=len(list(records.iterdir())) - starts_before - len(after),
-        )
+def kill_host(launcher: list[str], script: str) -> float:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=benchmark"]
+    with Job(launcher, script) as job:
+        job.add_host(*flags)
+        # The first must hold the rendezvous.
+        time.sleep(8)
+        job.add_host(*flags)
+        job.wait_for(lambda: job.steps(0))
+        job.add_host(*flags)
+        job.settle()
+        victim = job.hosts[1].pid
+        # Our launcher's helper outlives it, and tells the coordinator.
+        tasks = [pid for pid in children(victim) if b"internal-reaper" not in Path(f"/proc/{pid}/cmdline").read_bytes()]
+        return job.time_restart([victim, *tasks])
 
 
-def row(title: str, ours: list[float], theirs: list[float]) -> str:
-    cells = [f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in (ours, theirs)]
-    return f"| {title} | {cells[0]} | {cells[1]} | {median(theirs) / median(ours):.1f} |"
-
-
-def compare(victim: str, tasks: int, runs: int, logs: Path) -> None:
-    ours: list[Restart] = []
-    theirs: list[Restart] = []
-    for run in range(runs):
-        for launcher, restarts in ((coordinator_run, ours), (torchrun, theirs)):
-            log = logs / f"{launcher.__name__}-{victim}-{run}.log"
-            try:
-                restarts.append(measure(launcher, victim, tasks, log))
-            except TimeoutError as error:
-                sys.exit(f"{log.read_text(errors='replace')}\n{log.stem}: {error}")
-            if vain_starts := restarts[-1].vain_starts:
-                print(f"{log.stem}: {vain_starts} tasks were started in vain", file=sys.stderr)
-    print(row(f"a killed {victim}, until the start", [it.started for it in ours], [it.started for it in theirs]))
-    print(row(f"a killed {victim}, until a step", [it.stepped for it in ours], [it.stepped for it in theirs]))
+def night(launcher: list[str], seconds: int, delay: float) -> str:
+    time.sleep(delay)
+    with Job(launcher, "ddp") as job:
+        job.add_host("--standalone", "--nproc-per-node=2")
+        began = job.wait_for(lambda: job.steps(0))[0][1]
+        faults = range(FAULT_INTERVAL // 2, seconds - FAULT_INTERVAL // 3, FAULT_INTERVAL)
+        for number, at in enumerate(faults):
+            time.sleep(max(0, began + at - time.time()))
+            os.kill(job.steps(1)[-1][0], signal.SIGUSR1 if number % 3 == 1 else signal.SIGKILL)
+        time.sleep(max(0, began + seconds - time.time()))
+        steps = job.steps(0)
+        usual = median(later - earlier for (_, earlier), (_, later) in pairwise(steps))
+        gaps = [later - earlier - usual for (old, earlier), (new, later) in pairwise(steps) if old != new]
+        words = f"{len(steps)} steps, with {len(faults)} faults; by the script's clock {sum(gaps):.1f} s were lost"
+        return words + (f", and by our account {job.status()['lost_seconds']:.1f} s" if "--warm" in launcher else "")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tasks", type=int, default=1, help="on each host")
+    parser.add_argument("fault", choices=["rank", "host", "night"])
+    parser.add_argument("--script", choices=list(SCRIPTS), default="ddp")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--logs", type=Path, metavar="DIR", help="keep the launchers' output here")
+    parser.add_argument("--seconds", type=int, default=600)
+    parser.add_argument("--only", nargs="+", metavar="LAUNCHER", help="such as warm, coordinator or torchrun")
     arguments = parser.parse_args()
-    if arguments.tasks < 1 or arguments.runs < 1:
-        parser.error("it takes at least one task and one run")
-    os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-    # torchrun's stores listen on every interface.
-    if "RESTARTS_ISOLATED" not in os.environ:
-        wrapper = str(Path(__file__).with_name("loopback-only"))
-        os.execve(wrapper, [wrapper, sys.executable, "-u", *sys.argv], os.environ | {"RESTARTS_ISOLATED": "1"})
-
-    print("| Seconds: median (range) | coordinator run | torchrun | Ratio |\n|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as directory:
-        logs = arguments.logs or Path(directory)
-        logs.mkdir(parents=True, exist_ok=True)
-        for victim in ("task", "host"):
-            compare(victim, arguments.tasks, arguments.runs, logs)
+    commands = {"warm": [*launchers()["coordinator"], "--warm"], **launchers()}
+    commands = {name: command for name, command in commands.items() if name in (arguments.only or commands)}
+    if arguments.fault == "night":
+        commands.pop("coordinator", None)
+        delays = [index * FAULT_INTERVAL / len(commands) for index in range(len(commands))]
+        with ThreadPoolExecutor() as pool:
+            results = pool.map(night, commands.values(), [arguments.seconds] * len(commands), delays)
+            print(*map("{}: {}".format, commands, results), sep="\n")
+        return
+    for name, command in commands.items():
+        try:
+            if arguments.fault == "rank":
+                times = kill_ranks(command, arguments.script, arguments.runs)
+            else:
+                times = [kill_host(command, arguments.script) for _ in range(arguments.runs)]
+            print(f"{name}: {median(times):.2f} s ({min(times):.2f} to {max(times):.2f})", flush=True)
+        except RuntimeError as log:
+            print(f"{name}: it did not train again", flush=True)
+            print(log, file=sys.stderr)
 
 
 if __name__ == "__main__":

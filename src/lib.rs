@@ -78,6 +78,7 @@ mod state;
 mod storage;
 mod sys;
 mod text;
+mod traceback;
 mod transport;
 
 #[cfg(feature = "cli")]

@@ -25,7 +25,7 @@ const FLOORS: &[&[&str]] = &[
     &["transport"],
     &["sys"],
     &["cluster"],
-    &["budget", "clock", "limits", "logging"],
+    &["budget", "clock", "limits", "logging", "traceback"],
     &["text"],
     &["error"],
 ];

@@ -190,6 +190,14 @@ impl Host {
         self.session.wanted_look()
     }
 
+    pub(crate) fn store(&self) -> Store {
+        Store::new(self.sessions.clone())
+    }
+
+    pub(crate) fn account(&self) -> Result<crate::status::Account> {
+        crate::status::Account::from_json(&self.call(Request::Account)?)
+    }
+
     pub(crate) fn report_sightings(
         &self,
         look: u64,

@@ -9,6 +9,8 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::looks::look_at;
 use crate::hosts::{Host, Order, Report};
+use crate::output::console::PATIENCE;
+use crate::status::Account;
 use crate::{Code, Result};
 
 /// Each task has at most a start and an exit to report. A generation makes a few more, and signals add to those.
@@ -79,6 +81,16 @@ impl Connection {
         // The coordinator does without a look that fails.
         let take = move || _ = host.report_sightings(look, look_at(&own_program, &tasks));
         self.looker = thread::Builder::new().spawn(take).ok();
+    }
+
+    /// Gives up soon, since the coordinator may have gone.
+    pub fn account(&self) -> Option<Account> {
+        self.host.lease().ok().filter(|left| !left.is_zero())?;
+        let (host, (sender, answer)) = (self.host.clone(), bounded(1));
+        thread::Builder::new()
+            .spawn(move || sender.send(host.account()))
+            .ok()?;
+        answer.recv_timeout(PATIENCE).ok()?.ok()
     }
 
     /// It never waits. Only a flood of signals could fill the queue, and those repeat each other.

@@ -11,6 +11,7 @@
 //! | `role`, `enlister`, `connection`, `relay` | holding or reaching the coordinator |
 //! | `process`, `guard` | starting processes, so that none outlives `run` |
 //! | `looks` | what the tasks are doing, and their stacks |
+//! | `warm` | standby interpreters |
 //! | `streams` | the tasks' output |
 //! | `torch`, `torchrun` | what a task gets under `--torch`, and from torchrun's own flags |
 
@@ -24,7 +25,6 @@ mod looks;
 mod process;
 mod ready_check;
 mod relay;
-mod restart_log;
 mod role;
 mod setup;
 mod streams;
@@ -34,6 +34,7 @@ mod tasks;
 mod token_file;
 mod torch;
 pub mod torchrun;
+pub mod warm;
 mod worker;
 
 pub use self::enlister::{Enlister, unless_signalled};

@@ -16,9 +16,9 @@ use rustix::process::{Signal, WaitOptions, wait};
 pub use super::guard::Variables;
 use super::guard::reaper::{Reaper, signal_group};
 use super::guard::{Message, Separation, tied_child};
-use super::streams::Route;
 use super::streams::logs::LogDir;
 use super::streams::tail::Tail;
+use super::streams::{Reader, Route};
 use super::token_file::TokenFile;
 use crate::sys::descendants::{self, adopt_orphans};
 use crate::sys::family::{MARK, Processes, launchers_mark, marked_leader};
@@ -31,6 +31,8 @@ pub const OUTPUT_LINGER: Duration = Duration::from_millis(500);
 /// All that a process is started with.
 pub struct Plan {
     pub program: Vec<OsString>,
+    /// That of a task.
+    pub generation: u64,
     /// They are added to those that every process gets.
     pub variables: Variables,
     pub routes: [Route; 2],
@@ -43,6 +45,7 @@ impl Plan {
     fn new(program: Vec<OsString>, routes: [Route; 2]) -> Plan {
         Plan {
             program,
+            generation: 0,
             variables: Vec::new(),
             routes,
             shares_stdin: false,
@@ -57,7 +60,7 @@ pub struct Spawner {
     program: Vec<OsString>,
     variables: Variables,
     token_file: Option<TokenFile>,
-    log_dir: Option<LogDir>,
+    pub log_dir: Option<LogDir>,
     pub reaper: Reaper,
     mark: String,
     /// The sessions of the tasks that may have left strays.
@@ -114,41 +117,49 @@ impl Spawner {
     /// What a task is started with, before its own variables are added.
     pub fn plan(&self, task: &TaskId, generation: u64) -> Plan {
         let log = self.log_dir.as_ref().map(|it| it.file_of(generation, task));
-        Plan::new(self.program.clone(), Route::both(&task.to_string(), log))
+        Plan {
+            generation,
+            ..Plan::new(self.program.clone(), Route::both(&task.to_string(), log))
+        }
     }
 
     pub fn start(&mut self, plan: Plan) -> io::Result<Process> {
-        let process = self.spawn(plan)?;
+        let process = self.start_unread(&plan)?;
+        self.adopt(process, plan.routes)
+    }
+
+    /// Makes a task of a process.
+    pub fn adopt(&mut self, process: Unread, routes: [Route; 2]) -> io::Result<Process> {
         self.sessions.insert(process.pid);
-        Ok(process)
+        self.follow(process, routes)
     }
 
     pub fn start_check(&mut self, command: &str) -> io::Result<Process> {
         let program = ["sh", "-c", command].map(Into::into);
-        self.spawn(Plan::new(program.into(), Route::both("check", None)))
+        let plan = Plan::new(program.into(), Route::both("check", None));
+        let process = self.start_unread(&plan)?;
+        self.follow(process, plan.routes)
     }
 
-    fn spawn(&mut self, plan: Plan) -> io::Result<Process> {
-        let (open, ended) = crossbeam_channel::bounded(0);
-        let tail = Tail::default();
-        let is_shown = plan.routes.iter().all(|route| route.prefix.is_some());
-        let open = |route: Route| route.open(self.job_reader.clone(), tail.writer(), open.clone());
-        let [first, second] = plan.routes;
-        let are_one = first.can_carry(&second);
-        let stdout = open(first)?;
-        let stderr = if are_one {
+    pub fn start_unread(&mut self, plan: &Plan) -> io::Result<Unread> {
+        let [first, second] = &plan.routes;
+        let (reader, stdout) = first.pipe()?;
+        let mut readers = vec![reader];
+        let stderr = if first.can_carry(second) {
             stdout.try_clone()?
         } else {
-            open(second)?
+            let (reader, stderr) = second.pipe()?;
+            readers.push(reader);
+            stderr
         };
         let separation = Separation {
             has_session: true,
-            cpus: plan.cpus,
+            cpus: plan.cpus.clone(),
         };
         let child = tied_child(&self.own_command, &plan.program, &separation)?
             .envs(self.variables.clone())
             .envs(self.token_file.iter().flat_map(TokenFile::variables))
-            .envs(plan.variables)
+            .envs(plan.variables.clone())
             .stdin(if plan.shares_stdin {
                 Stdio::inherit()
             } else {
@@ -158,8 +169,27 @@ impl Spawner {
             .stderr(stderr)
             .spawn()?;
         self.reaper.send(Message::Add(child.id()));
-        Ok(Process {
+        Ok(Unread {
             pid: child.id(),
+            readers,
+        })
+    }
+
+    fn follow(
+        &mut self,
+        Unread { pid, readers }: Unread,
+        routes: [Route; 2],
+    ) -> io::Result<Process> {
+        let (open, ended) = crossbeam_channel::bounded(0);
+        let tail = Tail::default();
+        let is_shown = routes.iter().all(|route| route.prefix.is_some());
+        for (route, reader) in routes.into_iter().zip(readers) {
+            let followed =
+                route.follow(reader, self.job_reader.clone(), tail.writer(), open.clone());
+            followed.inspect_err(|_| self.end_group(pid))?;
+        }
+        Ok(Process {
+            pid,
             output: Output {
                 tail,
                 is_shown,
@@ -168,14 +198,18 @@ impl Spawner {
         })
     }
 
-    /// Kills what is left of a process's group, whose id is not reused while any of it is.
+    /// Kills what is left of a process's group.
     pub fn clear_up(&mut self, process: Process) {
-        let is_starting =
-            || processes::stat(process.pid).is_some_and(|it| it.parent == process::id());
-        if !signal_group(process.pid, Signal::KILL) && is_starting() {
-            descendants::signal(process.pid, Signal::KILL);
+        self.end_group(process.pid);
+    }
+
+    /// A group's id is not reused while any of it is left.
+    pub fn end_group(&mut self, leader: u32) {
+        let is_starting = || processes::stat(leader).is_some_and(|it| it.parent == process::id());
+        if !signal_group(leader, Signal::KILL) && is_starting() {
+            descendants::signal(leader, Signal::KILL);
         }
-        self.reaper.send(Message::Remove(process.pid));
+        self.reaper.send(Message::Remove(leader));
     }
 
     /// Lets the rest of an ended process's group run on, as strays.
@@ -221,6 +255,12 @@ pub fn reap() -> Option<(u32, ExitStatus)> {
     let (pid, status) = wait(WaitOptions::NOHANG).ok()??;
     let pid = pid.as_raw_pid().cast_unsigned();
     Some((pid, ExitStatus::from_raw(status.as_raw())))
+}
+
+/// A process whose output waits in its pipes.
+pub struct Unread {
+    pub pid: u32,
+    readers: Vec<Reader>,
 }
 
 pub struct Process {

@@ -11,6 +11,7 @@ use super::enlister::Enlister;
 use super::process::Spawner;
 use super::role::Role;
 use super::torchrun::Torchrun;
+use super::warm::Standbys;
 use crate::hosts::Policy;
 use crate::output::console;
 use crate::sys::signals::{self, Signals};
@@ -32,6 +33,8 @@ pub struct Setup {
     pub is_standalone: bool,
     pub enlister: Enlister,
     pub spawner: Spawner,
+    /// Set under `--warm`.
+    pub standbys: Option<Standbys>,
     pub signals: Receiver<Signal>,
     /// The shell command of `--check`.
     pub check: Option<String>,

@@ -8,15 +8,16 @@ use std::time::Duration;
 use rustix::process::Signal;
 
 use super::exit::{self, Sigterm};
-use super::process::{OUTPUT_LINGER, Output, Spawner, Variables};
+use super::looks;
+use super::process::{OUTPUT_LINGER, Output, Plan, Spawner, Variables};
 use super::torch::Torch;
+use super::warm::Standbys;
 use super::worker::{Census, KILL_GRACE, Worker};
-use super::{looks, summary};
 use crate::hosts::{Demand, ExitKind, Placement, Policy, Report, TaskOrder};
 use crate::output::console::say;
 use crate::sys::family::Processes;
 use crate::text::show_duration;
-use crate::{Code, Error, TaskId};
+use crate::{Code, Error, TaskId, traceback};
 
 /// How long a task whose agent has ended gets to exit by itself, before it is sent SIGTERM.
 const TIME_TO_EXIT: Duration = Duration::from_secs(1);
@@ -40,6 +41,7 @@ enum Reported {
 
 /// An order to stop that has yet to be answered.
 struct Stop {
+    since: Duration,
     /// The task that it blames, if that is one of these.
     culprit: Option<usize>,
     /// Gives its stack, if it hangs.
@@ -125,9 +127,20 @@ impl Tasks {
         self.workers.iter().any(|it| it.order.has_joined)
     }
 
-    /// Whether only the culprit's last lines are missing, which take a moment and which no signal announces.
-    pub fn is_about_to_report(&self) -> bool {
-        self.stop.is_some() && self.reported != Reported::Running
+    pub fn is_first_host(&self) -> bool {
+        self.placement.host_rank == 0
+    }
+
+    /// Whether they have been neither told to stop nor given notice.
+    pub fn are_undisturbed(&self) -> bool {
+        self.stop.is_none() && self.grace == Grace::None && self.has_processes()
+    }
+
+    /// Whether a restart waits for something that takes a moment, and that no signal announces.
+    pub fn is_about_to_stop(&self, now: Duration) -> bool {
+        let is_recent =
+            |stop: &Stop| now < stop.since + TIME_TO_EXIT || self.reported != Reported::Running;
+        self.stop.as_ref().is_some_and(is_recent)
     }
 
     /// Whether a task ran here, and its output is on the console.
@@ -157,6 +170,7 @@ impl Tasks {
         local_rank: usize,
         order: TaskOrder,
         spawner: &mut Spawner,
+        standbys: Option<&mut Standbys>,
     ) {
         match self.workers.get_mut(local_rank) {
             Some(worker) if worker.order.replacements == order.replacements => worker.order = order,
@@ -165,10 +179,10 @@ impl Tasks {
                 spawner.kill_strays(Duration::from_millis(500));
                 self.earlier_output.retain(|output| !output.has_ended());
                 self.earlier_output.extend(worker.output.take());
-                self.workers[local_rank] = self.start(now, local_rank, order, spawner);
+                self.workers[local_rank] = self.start(now, local_rank, order, spawner, standbys);
             }
             None => {
-                let worker = self.start(now, local_rank, order, spawner);
+                let worker = self.start(now, local_rank, order, spawner, standbys);
                 self.workers.push(worker);
             }
         }
@@ -184,10 +198,32 @@ impl Tasks {
         local_rank: usize,
         order: TaskOrder,
         spawner: &mut Spawner,
+        standbys: Option<&mut Standbys>,
     ) -> Worker {
         if order.demand == Demand::Nothing {
             return Worker::new(order, None, now);
         }
+        let plan = self.plan(local_rank, &order, spawner);
+        if let Some(logs) = &spawner.log_dir {
+            logs.link_task(self.generation(), &order.task);
+        }
+        self.reported = Reported::Running;
+        let process = match standbys {
+            Some(standbys) => standbys.start(now, local_rank, plan, spawner),
+            None => spawner.start(plan),
+        };
+        match &process {
+            Ok(process) => self.started.push((order.rank, process.pid)),
+            Err(cause) => self.report_exit(
+                order.rank,
+                format!("could not be started: {cause}"),
+                ExitKind::Failed,
+            ),
+        }
+        Worker::new(order, process.ok(), now)
+    }
+
+    pub fn plan(&self, local_rank: usize, order: &TaskOrder, spawner: &Spawner) -> Plan {
         let mut plan = spawner.plan(&order.task, self.generation());
         plan.variables = self.variables.clone();
         plan.variables.extend([
@@ -200,22 +236,12 @@ impl Tasks {
             torch.adapt(
                 &mut plan,
                 &self.placement,
-                &order,
+                order,
                 local_rank,
                 self.local_size,
             );
         }
-        self.reported = Reported::Running;
-        let process = spawner.start(plan);
-        match &process {
-            Ok(process) => self.started.push((order.rank, process.pid)),
-            Err(cause) => self.report_exit(
-                order.rank,
-                format!("could not be started: {cause}"),
-                ExitKind::Failed,
-            ),
-        }
-        Worker::new(order, process.ok(), now)
+        plan
     }
 
     fn report_exit(&mut self, rank: usize, how: String, kind: ExitKind) {
@@ -300,16 +326,21 @@ impl Tasks {
         // The order comes again after Ctrl-C.
         let earlier = self.stop.take().and_then(|it| it.stack);
         let stack = earlier.or_else(|| hanging.and_then(read));
-        self.stop = Some(Stop { culprit, stack });
+        self.stop = Some(Stop {
+            since: now,
+            culprit,
+            stack,
+        });
         for worker in &mut self.workers {
             // Neither a torchrun script nor a task without an agent handles any error of ours.
             let is_deaf = self.torch.is_some() || (restarts && !worker.order.has_joined);
-            // After a hang, the task that timed out has a traceback to print.
-            let is_hurried = is_deaf && !hangs && !(is_blamed(worker) && cause.is_reported());
-            let grace = if is_hurried {
-                TIME_TO_SAY_WHY
-            } else {
-                KILL_GRACE
+            let grace = match is_deaf {
+                // The culprit has a traceback to print. So has, at the end of a job, the task that a hang timed out.
+                _ if is_blamed(worker) && cause.is_reported() || hangs && !restarts => KILL_GRACE,
+                false => KILL_GRACE,
+                // Under `--torch`, the tasks leave the root cause to `run`.
+                true if restarts && self.torch.is_some() && !hangs => Duration::ZERO,
+                true => TIME_TO_SAY_WHY,
             };
             worker.terminate_at(now + grace);
         }
@@ -400,7 +431,7 @@ impl Tasks {
         {
             // Only twenty lines are kept.
             output.drain(..output.len().saturating_sub(3));
-            output.push(summary::STACK_HEADING.to_owned());
+            output.push(traceback::STACK_HEADING.to_owned());
             output.extend(stack.into_iter().take(16));
         }
         Some(Report::Stopped { generation, output })

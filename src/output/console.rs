@@ -12,7 +12,7 @@ use std::sync::{LazyLock, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use crossbeam_channel::Sender;
+use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{OFlags, fcntl_getfl};
@@ -37,6 +37,7 @@ static STREAMS_ARE_ONE: LazyLock<bool> =
     LazyLock::new(|| identity(io::stdout().as_fd()) == identity(io::stderr().as_fd()));
 
 static QUEUE: OnceLock<Sender<Message>> = OnceLock::new();
+static COPY: OnceLock<(Sender<Vec<u8>>, Receiver<Vec<u8>>)> = OnceLock::new();
 static UNWRITTEN: AtomicUsize = AtomicUsize::new(0);
 static DROPPED: AtomicUsize = AtomicUsize::new(0);
 
@@ -211,6 +212,7 @@ struct LogSink;
 
 impl Write for LogSink {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        copy(|| line.to_vec());
         Message::Lines(line.to_vec()).post();
         Ok(line.len())
     }
@@ -235,7 +237,28 @@ pub fn install_logger(default_level: &str) {
 
 /// A line that is shown at any log level.
 pub fn say(line: &str) {
+    copy(|| {
+        format!(
+            "[{}] {}\n",
+            humantime::format_rfc3339_millis(SystemTime::now()),
+            Printable(line)
+        )
+        .into_bytes()
+    });
     Message::own_line(line).post();
+}
+
+/// From now on, this process's own lines are also queued, each with its time. Every call gives the same queue.
+pub fn keep_copy() -> Receiver<Vec<u8>> {
+    COPY.get_or_init(|| crossbeam_channel::bounded(CAPACITY))
+        .1
+        .clone()
+}
+
+fn copy(line: impl FnOnce() -> Vec<u8>) {
+    if let Some((queue, _)) = COPY.get() {
+        let _ = queue.try_send(line());
+    }
 }
 
 /// One line that rewrites itself on a terminal. Elsewhere, a plain line when it changes.

@@ -15,6 +15,8 @@ use crate::Coordinator;
 use crate::error::{Result, error};
 use crate::status::HistoryEntry;
 
+/// Its name in a log directory, or in one of its runs.
+pub const IN_LOG_DIR: &str = "history.jsonl";
 /// How many entries may wait for the disk.
 const BACKLOG: usize = 1024;
 

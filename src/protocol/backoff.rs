@@ -6,7 +6,7 @@ use super::codec::record;
 use crate::text::show_duration;
 
 /// Tasks that fail sooner than this have failed at once.
-const AT_ONCE: Duration = Duration::from_secs(10);
+pub const AT_ONCE: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 

@@ -204,13 +204,18 @@ pub enum Report {
         /// Empty if it was given none.
         no_restart_on: Vec<u8>,
     },
+    /// Whether it has a standby ready for each of its tasks, which the status shows.
+    Warm {
+        /// It is false until it is reported.
+        is_warm: bool,
+    },
 }
 choice!(Report, "report":
     0 => Ready { roll_call, port }, 1 => Unfit { roll_call, reason },
     2 => Exited { generation, rank, how, kind }, 3 => Idle { generation },
     4 => Stopped { generation, output }, 5 => Terminated, 6 => Interrupted, 7 => HoldsCoordinator,
     8 => BacksOff { pause }, 9 => Started { generation, pids }, 10 => Torch { role, coordinators_ip },
-    11 => Expects { hang_timeout, no_restart_on });
+    11 => Expects { hang_timeout, no_restart_on }, 12 => Warm { is_warm });
 
 /// What the end of a task's process means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

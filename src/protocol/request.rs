@@ -199,6 +199,8 @@ pub enum Request {
     Stacks {
         is_new: bool,
     },
+    /// The reply's payload is the account of lost time, as JSON.
+    Account,
     /// The process of the host with this incarnation has died, and so have its tasks.
     HostEnded {
         host: u64,
@@ -252,6 +254,7 @@ choice!(Request, "request":
     0x44 => WatchHistory,
     0x45 => Drain { host },
     0x46 => Stacks { is_new },
+    0x47 => Account,
     0x50 => Enlist { offer, ip },
     0x51 => NextOrder,
     0x52 => HostReport { report },

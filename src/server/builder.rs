@@ -44,6 +44,7 @@ pub struct CoordinatorBuilder {
     http: Option<String>,
     state_dir: Option<PathBuf>,
     standby: bool,
+    host: Option<String>,
     fsync: bool,
     /// Where the command will write the address.
     pub(crate) address_file: Option<PathBuf>,
@@ -68,6 +69,7 @@ impl Default for CoordinatorBuilder {
             http: None,
             state_dir: None,
             standby: false,
+            host: None,
             fsync: true,
             address_file: None,
             access: Access::default(),
@@ -239,6 +241,15 @@ impl CoordinatorBuilder {
     /// Whether starting waits for as long as another coordinator has the state directory.
     pub fn standby(self, standby: bool) -> Self {
         Self { standby, ..self }
+    }
+
+    /// The name by which the job knows the coordinator's host.
+    #[cfg(feature = "cli")]
+    pub(crate) fn on_host(self, name: String) -> Self {
+        Self {
+            host: Some(name),
+            ..self
+        }
     }
 
     /// Whether the state directory survives a loss of power, as it does by default, and not only a kill.
@@ -419,6 +430,7 @@ impl CoordinatorBuilder {
         Ok(Config {
             incarnation: random(),
             started_at: SystemTime::now(),
+            host: self.host.clone().unwrap_or_else(crate::sys::host_name),
             layout,
             hosts: self.hosts.clone(),
             recoverable: self.recoverable.clone(),

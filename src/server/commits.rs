@@ -55,6 +55,8 @@ pub struct Commits {
     pub wanted: u64,
     /// Since when the committer has been at its present piece of work.
     pub busy_since: Option<Instant>,
+    /// Another coordinator waits for the directory.
+    pub has_standby: bool,
     /// The committer has let go of the directory.
     pub has_ended: bool,
     /// The coordinator is stopping, and leaves its clients to the next.

@@ -12,11 +12,12 @@ use crate::error::{Code, Error, Result};
 use crate::logging;
 use crate::state::records::Writes;
 use crate::state::{Input, State};
-use crate::status::HistoryKind;
 use crate::storage::{Database, Directory};
 
 /// How long changes may wait that no reply waits for, and how often a failing disk is tried.
 const INTERVAL: Duration = Duration::from_millis(250);
+/// How often it looks whether a standby waits.
+const STANDBY_INTERVAL: Duration = Duration::from_secs(1);
 /// After a failure, writes are refused for at least this long, so that those which it has undone
 /// are refused when they are sent again.
 const SHORTEST_REFUSAL: Duration = Duration::from_secs(3);
@@ -57,7 +58,7 @@ impl Committer {
 
     /// Returns after the first commit that follows the coordinator's stop.
     pub fn run(mut self, shared: &Shared) {
-        let mut is_last = false;
+        let (mut is_last, mut looked) = (false, Instant::now());
         while !is_last {
             let mut core = shared.core.lock();
             core.commits.busy_since = None;
@@ -81,6 +82,11 @@ impl Committer {
                 self.database.trim();
             }
             self.end_refusal_if_mended(shared);
+            if looked.elapsed() >= STANDBY_INTERVAL {
+                looked = Instant::now();
+                let has_standby = self.directory.has_standby();
+                shared.core.lock().commits.has_standby = has_standby;
+            }
         }
         let core = shared.core.lock();
         if core.commits.is_suspended {
@@ -185,10 +191,7 @@ impl Committer {
         let mut has_complained = false;
         loop {
             let (config, budget) = (shared.config.clone(), shared.front.budget.clone());
-            let (now, entry) = (
-                shared.started.elapsed(),
-                (HistoryKind::Refused, message.clone()),
-            );
+            let (now, entry) = (shared.started.elapsed(), Some(message.clone()));
             match State::restore_noting(config, budget, &self.presets, &self.database, now, entry) {
                 Ok(state) => return Some(state),
                 Err(_) if has_complained => {}

@@ -84,6 +84,11 @@ fn log(event: &Event, config: &Config) {
         Event::Ended(Err(cause)) => crate::logging::error!("the cluster has failed: {cause}"),
         Event::Lost(cause) => crate::logging::warn!("a recoverable task has failed: {cause}"),
         Event::Replaced { task, .. } => crate::logging::info!("{task} has been replaced"),
+        Event::SyncPoint { step: 0 } => {
+            crate::logging::info!(
+                "a preemption notice came before any task had passed a sync point"
+            );
+        }
         Event::SyncPoint { step } => {
             crate::logging::info!("after a preemption notice, the sync point is step {step}");
         }

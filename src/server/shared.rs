@@ -312,10 +312,12 @@ impl Shared {
         if let Some(status) = &core.commits.last_status {
             return status.clone();
         }
-        Status {
-            connections: core.registry.len(),
-            ..core.state.snapshot(self.started.elapsed())
+        let mut status = core.state.snapshot(self.started.elapsed());
+        status.connections = core.registry.len();
+        if let Some(holder) = &mut status.holder {
+            holder.has_standby = core.commits.has_standby;
         }
+        status
     }
 
     /// Answers every waiter and retires every connection, which it returns.

@@ -115,6 +115,7 @@ fn config(layout: Layout) -> Config {
         presets: None,
         may_have_predecessor: false,
         started_at: std::time::UNIX_EPOCH,
+        host: "own".into(),
     }
 }
 

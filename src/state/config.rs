@@ -14,6 +14,8 @@ use crate::text::quoted;
 pub struct Config {
     /// Tells this coordinator from any other that has had its address.
     pub incarnation: u64,
+    /// The name of its own host.
+    pub host: String,
     /// The date at which the time of the rules was zero.
     pub started_at: SystemTime,
     /// With hosts, it is that of the latest generation, and is empty before the first.
@@ -137,6 +139,7 @@ impl Config {
         Config {
             incarnation: 1,
             started_at: SystemTime::UNIX_EPOCH,
+            host: "own".into(),
             layout: Layout::new(vec![("worker".to_owned(), tasks)]).unwrap(),
             hosts: None,
             recoverable: Vec::new(),

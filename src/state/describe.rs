@@ -255,8 +255,10 @@ impl View<'_> {
                 "a notice has come; waiting for an answer from {awaited}"
             ));
         }
-        let step = agreement.step;
-        (agreement.settled > 0).then(|| format!("a notice came, and the sync point is step {step}"))
+        (agreement.settled > 0).then(|| match agreement.step {
+            0 => "a notice came before any task had passed a sync point, so the program may ignore it".to_owned(),
+            step => format!("a notice came, and the sync point is step {step}"),
+        })
     }
 
     fn is_steady(&self, waits: &[OpenWait], store_waits: &[StoreWait]) -> bool {
@@ -364,6 +366,10 @@ impl View<'_> {
             phase,
             failure,
             stacks: None,
+            account: Default::default(),
+            warm_hosts: self.hosts.map(Hosts::warm_hosts).unwrap_or_default(),
+            holder: None,
+            is_preempted: false,
             tasks: (0..self.config.layout.size()).map(task).collect(),
             is_steady: self.is_steady(&waits, &store_waits),
             waits,

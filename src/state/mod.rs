@@ -16,7 +16,8 @@
 //!
 //! No part changes another. This file and `requests` give each input to its part, `tick` fires their
 //! deadlines, and `route` passes on what they have decided. `route_history` puts that into the `history`, and
-//! gives arrivals to `stragglers`. Neither of those decides anything. `saving` serves a state directory.
+//! gives arrivals to `stragglers`. `route_account` keeps the `ledger` of lost time. None of those decides anything.
+//! `saving` serves a state directory.
 
 mod answer;
 mod blame;
@@ -29,6 +30,7 @@ mod history;
 mod hosts;
 mod io;
 mod launched;
+mod ledger;
 mod locks;
 mod membership;
 mod protection;
@@ -36,6 +38,7 @@ pub mod records;
 mod requests;
 mod rounds;
 mod route;
+mod route_account;
 mod route_hangs;
 mod route_history;
 mod route_hosts;
@@ -59,6 +62,7 @@ use self::history::{History, Subject};
 use self::hosts::{Checkpoint, Hosts};
 pub use self::io::{Event, Input, Output, Response};
 use self::launched::Launched;
+use self::ledger::Ledger;
 use self::locks::Locks;
 pub use self::membership::Phase;
 use self::membership::{Context, Membership};
@@ -97,6 +101,13 @@ pub struct State {
     history: History,
     /// The task that has just died, until its failure is in the history.
     latest_dead: Subject,
+    ledger: Ledger,
+    /// Since when the tasks had hung, until that failure is in the ledger.
+    hung_since: Option<Time>,
+    /// When a round last passed, or the tasks last had a notice.
+    latest_sign_of_work: Time,
+    /// The host of the coordinator before on the state directory, and how long neither served.
+    predecessor: Option<(String, Duration)>,
     stragglers: Stragglers,
     launched: Launched,
     /// Set if changes are kept track of, for a state directory.
@@ -132,6 +143,10 @@ impl State {
             hangs: Hangs::new(config.hosts.as_ref().and_then(|it| it.hang_timeout)),
             history: History::new(config.started_at),
             latest_dead: Subject::default(),
+            ledger: Ledger::default(),
+            hung_since: None,
+            latest_sign_of_work: Time::ZERO,
+            predecessor: None,
             stragglers: Stragglers::new(config.clone()),
             launched: Launched::default(),
             config,
@@ -156,8 +171,9 @@ impl State {
     /// Applies one input. `now` never goes back.
     pub fn apply(&mut self, now: Time, input: Input) -> Output {
         debug_assert!(now >= self.real_now);
-        self.real_now = now;
+        let before = std::mem::replace(&mut self.real_now, now);
         self.now = self.clock.read(now);
+        self.notice_pause(before);
         if let Some(hosts) = &mut self.hosts {
             hosts.compare_clocks(self.now, now);
         }
@@ -347,6 +363,7 @@ impl State {
         let rank = self.membership.member_rank(&self.sessions, client);
         if let Some(rank) = rank {
             self.hangs.hear(self.now, rank, heartbeat);
+            self.account_for_heartbeat(rank, heartbeat);
             if !heartbeat.spans.is_empty() {
                 self.stragglers
                     .take_spans(self.now, &self.membership, rank, &heartbeat.spans);
@@ -521,6 +538,12 @@ impl State {
         let mut status = Status {
             time: self.config.started_at + now,
             history: self.history.after(0),
+            account: self.account(now),
+            holder: self.is_saving().then(|| self.holder()),
+            is_preempted: match &self.hosts {
+                Some(hosts) => hosts.was_preempted(),
+                None => *self.phase() == Phase::Finished && self.checkpoint.has_stopped_them(),
+            },
             stragglers: self.stragglers.tasks(awake),
             straggling_hosts: self.stragglers.hosts(awake),
             ..self.view(awake).snapshot(self.counters)

@@ -152,9 +152,19 @@ impl State {
             Request::RolePlace => self.serve_host(|hosts, _| Ok(hosts.role_place(call.client))),
             Request::Sightings { look, tasks } => self.take_sightings(call.client, look, tasks),
             Request::Stacks { is_new } => self.stacks(is_new),
+            Request::Account => {
+                let json = self.account(self.real_now).to_json().into_bytes();
+                Ok(Step::Done(Answer::value(
+                    Payload::new(json, &self.budget).keep_anyway(),
+                )))
+            }
             Request::HostEnded { host } => {
                 let hosts = self.hosts.as_mut().ok_or_else(takes_no_hosts)?;
                 hosts.take_end_of(now, host);
+                // It cannot come back, so the reconnect grace need not pass.
+                if hosts.is_host(host) && host != call.client {
+                    self.give_up_on(host, true);
+                }
                 Ok(Step::Done(Answer::done()))
             }
             Request::TaskStates { ranks } => {

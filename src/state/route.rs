@@ -32,6 +32,7 @@ impl State {
 
     fn route_change(&mut self, change: Change) {
         self.record_change(&change);
+        self.account_for_change(&change);
         match change {
             Change::JoinEnded { call, answer } => self.reply(call, answer),
             Change::ShutdownEnded { client, answer } => {

@@ -13,10 +13,12 @@ use crate::status::{Condition, HistoryKind, OpenWait, Status};
 
 impl State {
     pub(super) fn review_hangs(&mut self) {
-        match self
-            .hangs
-            .review(self.now, &self.membership, self.hosts.is_some())
-        {
+        match self.hangs.review(
+            self.now,
+            &self.membership,
+            &self.sessions,
+            self.hosts.is_some(),
+        ) {
             Some(Decision::Look) => self.begin_look(),
             Some(Decision::Report { rank, words }) => {
                 self.record(HistoryKind::Hang, self.subject(rank), words.clone());
@@ -39,7 +41,9 @@ impl State {
             rank,
             cause,
             is_its_fault,
+            since,
         } = verdict;
+        self.hung_since = Some(since);
         self.ask_hosts(|hosts, _| hosts.take_hang(&cause, is_its_fault));
         self.decide(|membership, context| membership.fail(context, cause, Some(rank)));
         self.route();
@@ -89,6 +93,9 @@ impl State {
 
     /// A hang is the first of the open waits.
     pub(super) fn describe_hang(&self, awake: super::Time, status: &mut Status) {
+        self.hangs
+            .waiters()
+            .for_each(|(rank, waited)| show_as_waiting(status, rank, waited));
         let hang = self.hangs.present(&self.membership);
         if hang.is_some() || status.failure.is_some() {
             status.stacks = self.hangs.stacks(awake, &self.config.layout);
@@ -102,20 +109,26 @@ impl State {
         else {
             return;
         };
-        for rank in held_up {
-            let activity = &mut status.tasks[rank as usize].activity;
-            if activity.condition == Condition::Running {
-                "waiting in a collective".clone_into(&mut activity.text);
-                (activity.condition, activity.age) = (Condition::Waiting, Some(waited));
-            }
-        }
+        held_up
+            .into_iter()
+            .for_each(|rank| show_as_waiting(status, rank, waited));
         for rank in &culprits {
-            "holding the others up".clone_into(&mut status.tasks[*rank as usize].activity.text);
+            let activity = &mut status.tasks[*rank as usize].activity;
+            "holding the others up".clone_into(&mut activity.text);
+            activity.condition = activity.condition.min(Condition::Running);
         }
         status.is_steady = false;
         status.waits.insert(
             0,
             OpenWait::for_hang(words, self.config.layout.names(culprits), waited),
         );
+    }
+}
+
+fn show_as_waiting(status: &mut Status, rank: u32, waited: std::time::Duration) {
+    let activity = &mut status.tasks[rank as usize].activity;
+    if activity.condition == Condition::Running {
+        "waiting in a collective".clone_into(&mut activity.text);
+        (activity.condition, activity.age) = (Condition::Waiting, Some(waited));
     }
 }

@@ -84,7 +84,10 @@ impl State {
                 self.record(HistoryKind::Preempted, Subject::default(), message);
             }
             Change::SyncPoint { step, .. } => {
-                let message = format!("the tasks stop at step {step}");
+                let message = match step {
+                    0 => "no task had passed a sync point, so they stop at their first, if they have one".to_owned(),
+                    _ => format!("the tasks stop at step {step}"),
+                };
                 self.record(HistoryKind::SyncPoint, Subject::default(), message);
             }
             _ => {}
@@ -111,7 +114,7 @@ impl State {
         }
     }
 
-    fn subject_named(&self, task: Option<&TaskId>) -> Subject {
+    pub(super) fn subject_named(&self, task: Option<&TaskId>) -> Subject {
         let rank = task.and_then(|task| self.config.layout.rank(task.job(), task.index()).ok());
         rank.map(|rank| self.subject(rank)).unwrap_or_default()
     }
@@ -208,6 +211,7 @@ impl State {
     /// Takes in the rounds that have passed and the locks that were lost, and gives the new entries to those who watch the history.
     pub(super) fn finish_recording(&mut self, known_entries: u64) {
         for round in self.rounds.take_passed() {
+            self.latest_sign_of_work = self.now;
             self.counters
                 .round_times
                 .add(self.now.saturating_sub(round.since));

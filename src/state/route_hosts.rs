@@ -8,6 +8,7 @@ use super::config::Config;
 use super::history::Subject;
 use super::hosts::{Context, Decision, Hosts, takes_no_hosts};
 use super::io::Event;
+use super::ledger::Stage;
 use super::membership::{Membership, Phase};
 use crate::cluster::layout::Layout;
 use crate::error::{Result, error};
@@ -68,7 +69,10 @@ impl State {
                 generation,
                 layout,
                 is_placed_as_before,
-            } => self.resize(generation, layout, is_placed_as_before),
+            } => {
+                self.resize(generation, layout, is_placed_as_before);
+                self.account_for_start(Stage::Starting, generation);
+            }
             Decision::Notice => self.decide(Membership::preempt),
             Decision::Fail { cause, rank } => {
                 if let Some(rank) = rank {
@@ -84,7 +88,8 @@ impl State {
             }
             Decision::ShowProcess { rank, pid } => self.show_process(rank, pid),
             Decision::Probe(client) => self.probe(client),
-            Decision::Close => {
+            Decision::Close(failure) => {
+                self.account_for_stop(failure);
                 let ended = error!(Aborted, "the generation's processes have ended");
                 self.rounds.interrupt(|_| ended.clone().into());
                 self.route();
@@ -96,6 +101,7 @@ impl State {
                 has_finished,
                 words,
             } => {
+                self.account_for_end();
                 let kind = match has_finished {
                     true => HistoryKind::Finished,
                     false => HistoryKind::Host,

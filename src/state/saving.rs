@@ -206,6 +206,7 @@ impl State {
 
     /// What brings the saved state up to this one.
     pub fn take_writes(&mut self) -> Writes {
+        let holder = (self.config.host.clone(), self.date_at(self.real_now));
         let Some(saving) = &mut self.saving else {
             return Writes::default();
         };
@@ -221,6 +222,7 @@ impl State {
         let mut writes = Writes::default();
         writes.set(Kind::Job, &(), Some(Job::of(&self.config)));
         writes.set(Kind::Counts, &(), Some(counts));
+        writes.set(Kind::Holder, &(), Some(holder));
         self.membership.save_generation(&mut writes);
         self.rounds.save_live_sets(&mut writes);
         writes.retain(|write| {
@@ -234,6 +236,7 @@ impl State {
         self.store.save(&mut writes);
         self.locks.save(&mut writes);
         self.history.save(&mut writes);
+        self.ledger.save(&mut writes);
         if let Some(hosts) = &mut self.hosts {
             hosts.save(&mut writes);
         }
@@ -249,6 +252,7 @@ impl State {
         self.store.mark_all();
         self.locks.mark_all();
         self.history.mark_all();
+        self.ledger.mark_all();
         if let Some(hosts) = &mut self.hosts {
             hosts.mark_all();
         }
@@ -266,20 +270,17 @@ impl State {
         saved: &dyn Source,
         now: Time,
     ) -> Result<State> {
-        let timeout = show_duration(config.heartbeat_timeout);
-        let message = format!("the coordinator is back, and its clients have {timeout} to return");
-        let entry = (HistoryKind::Reconnected, message);
-        State::restore_noting(config, budget, presets, saved, now, entry)
+        State::restore_noting(config, budget, presets, saved, now, None)
     }
 
-    /// As [`State::restore`], with this entry of the history to say why.
+    /// As [`State::restore`]. A coordinator that goes back to its own saved state gives the words of a `refusal`.
     pub fn restore_noting(
         mut config: Config,
         budget: Arc<Budget>,
         presets: &[(String, Vec<u8>)],
         saved: &dyn Source,
         now: Time,
-        (kind, message): (HistoryKind, String),
+        refusal: Option<String>,
     ) -> Result<State> {
         let mut records = Records::new(saved, budget.clone())?;
         let job: Job = records.take_only(Kind::Job)?;
@@ -315,6 +316,8 @@ impl State {
             (counts.last_fence, counts.are_locks_held_back),
         )?;
         state.history.restore(&mut records, counts.history)?;
+        state.ledger.restore(&mut records)?;
+        let holder = records.take::<(), (String, Duration)>(Kind::Holder)?.pop();
         if let Some(hosts) = &mut state.hosts {
             hosts.restore(&mut records)?;
         }
@@ -329,7 +332,17 @@ impl State {
         state.store.restore_items(&mut records)?;
         state.store.serve_gets_of_queues();
         let known_entries = state.history.last_id();
-        state.record(kind, Subject::default(), message);
+        if let Some(refusal) = refusal {
+            state.record(HistoryKind::Refused, Subject::default(), refusal);
+        } else {
+            let timeout = show_duration(state.config.heartbeat_timeout);
+            let mut message =
+                format!("the coordinator is back, and its clients have {timeout} to return");
+            if let Some(((), (host, until), _)) = holder {
+                message += &format!(": {}", state.succeed(host, until));
+            }
+            state.record(HistoryKind::Reconnected, Subject::default(), message);
+        }
         state.finish_recording(known_entries);
         state.store.flush_watches();
         state.route();

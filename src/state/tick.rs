@@ -17,10 +17,15 @@ impl State {
             self.route();
         }
         while let Some(client) = self.sessions.pop_expired(self.now) {
-            self.expire(client);
+            let was_closed = self.sessions.get(client).is_some_and(Session::is_closed);
+            self.give_up_on(client, was_closed);
         }
         self.locks.release_lapsed(self.now, &self.sessions);
         self.review_hangs();
+        self.stamp();
+        if let Some(hosts) = &mut self.hosts {
+            hosts.note_states(self.now, self.config.started_at + self.real_now);
+        }
         self.route_hosts();
         self.ask_blame(BlameOrder::review);
         let until_deadline = self.next_deadline().saturating_sub(self.now);
@@ -67,11 +72,14 @@ impl State {
         } else if due == self.rounds.next_deadline() {
             if let Some(overdue) = self.rounds.pop_overdue(&self.membership) {
                 let whereabouts = self.view(self.now).whereabouts(&overdue.progress.missing);
-                let missing = overdue.progress.missing.first().copied();
+                let (missing, since) = (
+                    overdue.progress.missing.first().copied(),
+                    overdue.progress.since,
+                );
                 let error = self
                     .rounds
                     .time_out(&self.membership, overdue, &whereabouts);
-                self.hangs.note_overdue(missing, &error);
+                self.hangs.note_overdue(missing, &error, since);
                 self.record_timeout(&error);
             }
         } else {
@@ -83,13 +91,12 @@ impl State {
     }
 
     /// Gives up on a client that has been silent or closed for too long.
-    fn expire(&mut self, client: ClientId) {
+    pub(super) fn give_up_on(&mut self, client: ClientId, was_closed: bool) {
         let rank = self.membership.member_rank(&self.sessions, client);
         let had_ended = self
             .sessions
             .get(client)
             .is_some_and(|session| session.refusal().is_some());
-        let was_closed = self.sessions.get(client).is_some_and(Session::is_closed);
         if self.hosts.is_some() {
             let silence = self.config.heartbeat_timeout;
             let how = match was_closed {

@@ -68,6 +68,12 @@ pub enum HistoryKind {
     Host,
     /// A task has held up the others' own collectives for longer than is usual.
     Hang,
+    /// A generation has stopped on purpose, so that the job can change its hosts.
+    Stopped,
+    /// What the task that a failure is laid to had printed, or where it hung.
+    Detail,
+    /// The job trains again. The message says what the interruption has cost.
+    Resumed,
     /// A kind that only a later release knows.
     #[serde(other)]
     Other,

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 use super::Status;
-use crate::text::{Printable, counted};
+use super::json_text::as_optional_date;
+use crate::text::{Printable, counted, show_duration};
 
 const SHOWN_GROUPS: usize = 8;
 const NAMED_HOSTS: usize = 8;
@@ -21,6 +23,9 @@ pub struct HostStatus {
     pub name: String,
     /// What it is to the job.
     pub state: HostState,
+    /// Since when, to the second, unless that was before this coordinator started.
+    #[serde(default, with = "as_optional_date")]
+    pub since: Option<SystemTime>,
     /// Its ranks in the generation that is running, which for a spare are none.
     /// If it has tasks of several jobs, these are the first that follow each other.
     pub ranks: Range<usize>,
@@ -78,6 +83,15 @@ impl fmt::Display for HostState {
 }
 
 impl Status {
+    pub(super) fn write_warm_hosts(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let named = &self.warm_hosts[..self.warm_hosts.len().min(NAMED_HOSTS)];
+        match self.warm_hosts.len() - named.len() {
+            _ if named.is_empty() => Ok(()),
+            0 => writeln!(f, "warm: {}", Printable(&named.join(", "))),
+            more => writeln!(f, "warm: {} and {more} more", Printable(&named.join(", "))),
+        }
+    }
+
     pub(super) fn write_hosts(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(summary) = &self.hosts_summary else {
             return Ok(());
@@ -99,7 +113,14 @@ impl Status {
                 names.push(format!("and {} more", hosts.len() - NAMED_HOSTS));
             }
             let each = if hosts.len() > 1 { "each " } else { "" };
-            let line = format!("{:>6}  {each}{summary}: {}", hosts.len(), names.join(", "));
+            let mut line = format!("{:>6}  {each}{summary}: {}", hosts.len(), names.join(", "));
+            if let Some(since) = hosts.iter().filter_map(|it| it.since).max() {
+                let age = show_duration(self.time.duration_since(since).unwrap_or_default());
+                line += &format!(
+                    "; {}for {age}",
+                    if hosts.len() > 1 { "the latest " } else { "" }
+                );
+            }
             writeln!(f, "{}", Printable(&line))?;
         }
         if groups.len() > SHOWN_GROUPS {

@@ -39,6 +39,18 @@ struct StatusJson {
     hosts: Vec<HostStatus>,
     hosts_summary: Option<String>,
     stacks: Option<super::Stacks>,
+    // An earlier coordinator sends none of these.
+    #[serde(default)]
+    lost_seconds: f64,
+    #[serde(default)]
+    training_share: f64,
+    #[serde(default)]
+    account: super::Account,
+    #[serde(default)]
+    warm_hosts: Vec<String>,
+    #[serde(default)]
+    preempted: bool,
+    coordinator: Option<super::Holder>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,6 +90,12 @@ impl Status {
             hosts: self.hosts.clone(),
             hosts_summary: self.hosts_summary.clone(),
             stacks: self.stacks.clone(),
+            lost_seconds: seconds(self.account.lost.total()),
+            training_share: self.account.training_share(),
+            account: self.account.clone(),
+            warm_hosts: self.warm_hosts.clone(),
+            preempted: self.is_preempted,
+            coordinator: self.holder.clone(),
             time: self.time,
             history: self.history.clone(),
             stragglers: StragglerJson::list(&self.stragglers),
@@ -101,6 +119,10 @@ impl Status {
         Ok(Status {
             time: json.time,
             stacks: json.stacks,
+            account: json.account,
+            warm_hosts: json.warm_hosts,
+            is_preempted: json.preempted,
+            holder: json.coordinator,
             history: json.history,
             stragglers: StragglerJson::read(json.stragglers),
             straggling_hosts: StragglerJson::read(json.straggling_hosts),
@@ -272,7 +294,10 @@ mod tests {
         "stragglers":[{"task":"ps:0","host":"h","section":null,"lately":{"times":1,"seconds":0.5,"share":0.25},
         "in_all":{"times":2,"seconds":1.0,"share":0.5},
         "summary":"ps:0 (host h) came last 2 times and kept the others waiting for 1s: 50% of the time in all, and 25% lately"}],
-        "straggling_hosts":[],"hosts":[],"hosts_summary":null,
+        "straggling_hosts":[],"hosts":[],"hosts_summary":null,"warm_hosts":["h"],"preempted":true,
+        "lost_seconds":2.0,"training_share":0.25,"account":{"elapsed_seconds":4.0,"startup_seconds":1.0,"count":0,
+        "lost":{"noticing":2.0,"stopping":0.0,"waiting_for_hosts":0.0,"starting":0.0,"first_collective":0.0,"outage":0.0},
+        "interruptions":[]},
         "tasks":[{"task":"ps:0","state":"Connected","condition":"silent","activity":"silent\u009b",
         "seconds":0.007,"host":"\ud83d\ude00","pid":7,"incarnation":"18446744073709551615",
         "seconds_since_heartbeat":null,"error":null}]}"#;

@@ -95,3 +95,23 @@ pub mod as_date {
             .map_err(|cause| de::Error::custom(format!("{} is no time: {cause}", quoted(&text))))
     }
 }
+
+/// The same, or null.
+pub mod as_optional_date {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    struct Date(#[serde(with = "as_date")] SystemTime);
+
+    pub fn serialize<S: Serializer>(time: &Option<SystemTime>, out: S) -> Result<S::Ok, S::Error> {
+        time.map(Date).serialize(out)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(
+        input: D,
+    ) -> Result<Option<SystemTime>, D::Error> {
+        Ok(Option::<Date>::deserialize(input)?.map(|date| date.0))
+    }
+}

@@ -57,6 +57,7 @@ impl Status {
         self.add_failures(&mut metrics);
         self.add_round_times(&mut metrics);
         self.add_lateness(&mut metrics);
+        self.add_account(&mut metrics);
         metrics.text
     }
 
@@ -177,6 +178,25 @@ impl Status {
             "",
             hang.map_or(0.0, |it| it.age.as_secs_f64()),
         );
+    }
+
+    fn add_account(&self, metrics: &mut Metrics) {
+        metrics.family(
+            "lost_seconds_total",
+            "Time in which the job did not train, by what it was spent on.",
+        );
+        for (part, _, length) in self.account.lost.parts() {
+            metrics.sample(
+                "lost_seconds_total",
+                &label("part", part),
+                length.as_secs_f64(),
+            );
+        }
+        metrics.family(
+            "training_ratio",
+            "The share of the job's time that was neither start-up nor lost.",
+        );
+        metrics.sample("training_ratio", "", self.account.training_share());
     }
 
     fn add_tasks(&self, metrics: &mut Metrics) {

@@ -15,9 +15,11 @@
 //! [`Store::status`]: crate::Store::status
 //! [`Coordinator::status`]: crate::Coordinator::status
 
+mod account;
 mod counters;
 mod groups;
 mod history;
+mod holder;
 mod hosts;
 mod json;
 mod json_text;
@@ -33,8 +35,10 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::account::{Account, Interruption, InterruptionKind, LostTime};
 pub(crate) use self::counters::{Counters, FailureKind};
 pub use self::history::{HistoryEntry, HistoryKind};
+pub(crate) use self::holder::Holder;
 pub use self::hosts::{HostState, HostStatus};
 use self::json_text::as_seconds;
 pub use self::stacks::{StackGroup, Stacks};
@@ -72,6 +76,10 @@ pub struct Status {
     pub straggling_hosts: Vec<Straggler>,
     /// The latest look at the tasks, while they hang or after a failure.
     pub stacks: Option<Stacks>,
+    /// The time in which the job has not trained.
+    pub account: Account,
+    /// The hosts that have a standby ready for each task, under `run --warm`.
+    pub warm_hosts: Vec<String>,
     /// The number of keys in the store.
     pub keys: usize,
     /// The memory that counts against the store's limit.
@@ -90,6 +98,10 @@ pub struct Status {
     pub(crate) preemption: Option<String>,
     /// How many hosts the job takes, and how many restarts it has used, if it has hosts.
     pub(crate) hosts_summary: Option<String>,
+    /// Set if the coordinator has a state directory.
+    pub(crate) holder: Option<Holder>,
+    /// The job has ended with its work unfinished.
+    pub(crate) is_preempted: bool,
     /// The job is running and no round is held up, so brief waits mean nothing.
     pub(crate) is_steady: bool,
     /// When it was taken, by the clock of the history.

@@ -89,8 +89,8 @@ function fill(id, ...children) {
 }
 
 function say(id, text) {
-  patch(byId(id), make("div", {}, text));
-  byId(id).hidden = text === "";
+  fill(id, text);
+  byId(id).hidden = byId(id).textContent === "";
 }
 
 // Words
@@ -99,7 +99,7 @@ const number = count => count.toLocaleString("en");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const percent = share => `${Math.round(100 * share)}%`;
 const printable = text =>
-  text.replace(/[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu, c => `\\u{${c.codePointAt(0).toString(16)}}`);
+  text.replaceAll("\t", " ").replace(/[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu, c => `\\u{${c.codePointAt(0).toString(16)}}`);
 const errorText = error => printable(`${error.code}: ${error.message}`);
 
 function duration(seconds) {
@@ -176,11 +176,22 @@ function square(status, members, awaited, index) {
   });
 }
 
+/** A task's whole name finds only that task. */
+function findTasks({ tasks }, sought) {
+  const named = tasks.filter(task => task.task.toLowerCase() === sought);
+  const matches = task => `${task.task} ${place(task)} ${task.condition} ${task.activity}`.toLowerCase().includes(sought);
+  return named.length > 0 ? named : tasks.filter(matches);
+}
+
+/** Whoever asks for something else has finished copying. */
+function release(id) {
+  if (getSelection().containsNode(byId(id), true)) getSelection().removeAllRanges();
+}
+
 function showDetails(status) {
   const sought = byId("find").value.trim().toLowerCase();
   if (!sought && !squares[chosen]) return fill("details", note("Or choose a square, with the pointer or the arrow keys."));
-  const matches = task => `${task.task} ${place(task)}`.toLowerCase().includes(sought);
-  const tasks = sought ? status.tasks.filter(matches) : squares[chosen];
+  const tasks = sought ? findTasks(status, sought) : squares[chosen];
   if (tasks.length === 0) return fill("details", note("No task matches."));
   fill("details", list(tasks, SHOWN.tasks, task => row(
     [swatch(toneOf(status, task)), task.task],
@@ -194,17 +205,31 @@ function choose(button) {
   if (!button?.dataset.index) return;
   chosenTask = squares[button.dataset.index][0].task;
   byId("find").value = "";
+  release("details");
   showGrid(latest.status);
   showDetails(latest.status);
 }
 
+/** The square in the next row up or down, of whichever job, that is nearest to the chosen one's column. */
+function inNextRow(buttons, direction) {
+  const { top, left } = buttons[chosen].getBoundingClientRect();
+  const distances = buttons.map((button, index) => {
+    const box = button.getBoundingClientRect();
+    return { index, down: direction * (box.top - top), across: Math.abs(box.left - left) };
+  });
+  const beyond = distances.filter(({ down }) => down > 1);
+  return beyond.sort((one, other) => one.down - other.down || one.across - other.across)[0]?.index ?? chosen;
+}
+
 function moveInGrid(event) {
-  const columns = getComputedStyle(event.target.parentNode).gridTemplateColumns.split(" ").length;
-  const steps = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns, Home: -Infinity, End: Infinity };
-  if (!(event.key in steps)) return;
+  const buttons = [...byId("grid").querySelectorAll("button")];
+  const moves = {
+    ArrowLeft: () => chosen - 1, ArrowRight: () => chosen + 1, Home: () => 0, End: () => buttons.length - 1,
+    ArrowUp: () => inNextRow(buttons, -1), ArrowDown: () => inNextRow(buttons, 1),
+  };
+  if (!(event.key in moves)) return;
   event.preventDefault();
-  const index = Math.max(0, Math.min(squares.length - 1, chosen + steps[event.key]));
-  byId("grid").querySelectorAll("button")[index].focus();
+  buttons[moves[event.key]()]?.focus();
 }
 
 function showGroups({ groups, steady, stragglers, straggling_hosts: hosts }) {
@@ -262,7 +287,22 @@ function hostLabel({ host, ranks: { start, end }, failures }) {
 function hostLines([summary, hosts]) {
   const named = [...hosts].sort((one, other) => other.failures - one.failures).slice(0, SHOWN.hosts);
   const rest = hosts.length > named.length ? ` and ${number(hosts.length - named.length)} more` : "";
-  return [line(named.map(hostLabel).join(", ") + rest), note(`${hosts.length > 1 ? "each " : ""}${printable(summary)}`)];
+  return [line(named.map(hostLabel).join(", ") + rest), note(`${hosts.length > 1 ? "each " : ""}${printable(summary)}${since(hosts)}`)];
+}
+
+function since(hosts) {
+  const time = hosts.map(host => host.since).filter(Boolean).sort().at(-1);
+  return time ? `, ${hosts.length > 1 ? "the latest " : ""}since ${clock(time)}` : "";
+}
+
+function showPlaces({ coordinator: holder, warm_hosts: warm }) {
+  const rest = warm.length > SHOWN.found ? ` and ${number(warm.length - SHOWN.found)} more` : "";
+  say("warm", warm.length > 0 ? `Warm: ${printable(warm.slice(0, SHOWN.found).join(", "))}${rest}` : "");
+  if (!holder) return say("holder", "");
+  const how = holder.predecessor === holder.host ? "started again" : `took over from host ${holder.predecessor}`;
+  const arrival = holder.predecessor === null ? "" : `, when it ${how} after ${duration(holder.away_seconds)}`;
+  const standby = holder.has_standby ? "A standby waits." : "No standby waits.";
+  say("holder", printable(`The coordinator has been on host ${holder.host} since ${clock(holder.since)}${arrival}. ${standby}`));
 }
 
 /** One row for a state, so that a hundred different faults push no other state out of view. */
@@ -282,7 +322,7 @@ function showFoundHosts(hosts, sought) {
   const found = [...new Set([...hosts.filter(hasRank), ...hosts.filter(hasWords)])];
   if (found.length === 0) return fill("host-list", note("No host matches."));
   fill("host-list", list(found, SHOWN.found, host =>
-    row([swatch(HOST_TONES[host.state])], line(hostLabel(host)), note(printable(host.summary)))));
+    row([swatch(HOST_TONES[host.state])], line(hostLabel(host)), note(printable(host.summary) + since([host])))));
 }
 
 function showHosts({ hosts, hosts_summary: summary }) {
@@ -341,6 +381,8 @@ function generationsOf(history) {
       const ending = { end: time, tone: entry.kind, cause: entry.kind === "failed" ? entry.message : null };
       if (open) Object.assign(open, ending);
       else generations.push({ number: entry.generation, start: null, losses: [], ...ending });
+    } else if (entry.kind === "stopped" && open) {
+      Object.assign(open, { end: time, tone: "stopped", reason: entry.message });
     } else if (entry.kind === "lost") {
       open?.losses.push(entry);
     }
@@ -348,7 +390,7 @@ function generationsOf(history) {
   return generations;
 }
 
-function generationRow({ number, start, end, tone, cause, losses }, now) {
+function generationRow({ number, start, end, tone, cause, reason, losses }, now) {
   const verb = { running: "has run for", failed: "failed after", finished: "finished after" }[tone] ?? "ended after";
   const story = start === null ? `An attempt ${tone}` : `Generation ${number} ${verb} ${duration(((end ?? now) - start) / 1000)}`;
   const times = [start, end].filter(time => time !== null).map(clock).join(" to ");
@@ -357,7 +399,9 @@ function generationRow({ number, start, end, tone, cause, losses }, now) {
     [swatch(tone), start === null ? "" : `${number}`],
     line(story, make("span", { class: "quiet" }, ` ${end === null ? "since " : ""}${times}`)),
     cause ? make("p", { class: "cause" }, printable(cause)) : null,
-    lost > 0 ? note(`It lost ${counted(lost, "task")}. The latest: ${printable(losses.at(-1).message)}`) : null);
+    reason ? note(printable(reason)) : null,
+    lost > 0 ? note(`It lost ${counted(lost, "task")}:`) : null,
+    ...losses.toReversed().map(loss => note(`${clock(loss.time)}: ${printable(loss.message)}`)));
 }
 
 function showTimeline({ history, time }, hasEnded) {
@@ -380,6 +424,46 @@ function showTimeline({ history, time }, hasEnded) {
     make("ul", { tabindex: 0, "aria-label": "Generations, the latest first" }, rows));
 }
 
+const PARTS = {
+  noticing: "to notice", stopping: "to stop", waiting_for_hosts: "for hosts", starting: "to start",
+  first_collective: "to the first collective", outage: "with no coordinator",
+};
+const INTERRUPTION_TONES = { failure: "failed", hang: "failed", outage: "absent" };
+const totalOf = lost => Object.values(lost).reduce((sum, part) => sum + part, 0);
+const partsOf = lost =>
+  Object.keys(PARTS).filter(part => lost[part] > 0).map(part => `${duration(lost[part])} ${PARTS[part]}`).join(", ");
+
+/** The bar spans the run, or once the account has dropped some interruptions, the time since its earliest. */
+function accountBar({ account, time }) {
+  const bar = make("div", { class: "bar", "aria-hidden": true });
+  const add = (tone, seconds) => seconds > 0 && bar.append(make("span", { class: tone, style: `flex: ${1000 * seconds} 1 0` }));
+  const isWhole = account.count <= account.interruptions.length;
+  const end = Date.parse(time) / 1000;
+  let reached = isWhole ? end - account.elapsed_seconds + account.startup_seconds : Infinity;
+  if (isWhole) add("gone", account.startup_seconds);
+  for (const { kind, time, lost } of account.interruptions) {
+    add("running", Date.parse(time) / 1000 - reached);
+    add(INTERRUPTION_TONES[kind] ?? "silent", totalOf(lost));
+    reached = Date.parse(time) / 1000 + totalOf(lost);
+  }
+  if (!account.interruptions.at(-1).is_last) add("running", end - reached);
+  return bar;
+}
+
+function showAccount(status) {
+  const { account, lost_seconds: lost, training_share: share } = status;
+  if (account.interruptions.length === 0) return fill("account");
+  const toRow = ({ kind, time, cause, host, lost }) => row(
+    [swatch(INTERRUPTION_TONES[kind] ?? "silent"), duration(totalOf(lost))],
+    line(make("b", {}, kind), make("span", { class: "quiet" }, ` from ${clock(time)}${host ? `, host ${printable(host)}` : ""}`)),
+    line(printable(cause)), note(partsOf(lost)));
+  fill("account", heading("Lost time"),
+    line(`${duration(lost)} lost. The job has trained for ${Math.floor(100 * share)}% of ${duration(account.elapsed_seconds)}.`),
+    accountBar(status),
+    note(`${partsOf(account.lost)}. Work since each checkpoint is not counted.`),
+    make("ul", { tabindex: 0, "aria-label": "Interruptions, the latest first" }, account.interruptions.toReversed().map(toRow)));
+}
+
 function showEvents({ history }) {
   byId("log").hidden = history.length === 0;
   fill("events", list([...history].reverse(), SHOWN.events, entry =>
@@ -394,7 +478,8 @@ function verdict(isStale) {
   if (trouble === "refused") return ["password refused", "unknown"];
   if (isStale) return ["no answer", "unknown"];
   if (!latest) return ["loading", "unknown"];
-  const { phase, preemption, tasks, waits } = latest.status;
+  const { phase, preempted, preemption, tasks, waits } = latest.status;
+  if (preempted) return ["preempted", "preempted"];
   if (isWaitingForHosts(latest.status)) return ["waiting for hosts", "forming"];
   if (tasks.length === 0) return ["serving", "running"];
   if (phase !== "running") return [phase, phase];
@@ -427,11 +512,14 @@ function show() {
   showState();
   if (!latest) return;
   const { status, end } = latest;
-  const endings = { finished: "The job has finished", failed: "The job has failed", stopped: "The coordinator was stopped" };
+  const endings = {
+    finished: "The job has finished", failed: "The job has failed", preempted: "The job was preempted, and is unfinished",
+    stopped: "The coordinator was stopped", suspended: "The coordinator was stopped, and the job waits for the next",
+  };
   const cause = end?.cause ?? (status.failure && `${status.failure.code}: ${status.failure.message}`);
   say("summary", end ? endings[end.how] : status.summary);
   say("end", end ? `The coordinator ended at ${clock(status.time ?? heardAt)}. This is its last status.` : "");
-  byId("end").className = `notice ${end?.how ?? ""}`;
+  if (end) byId("end").className = `notice ${end.how}`;
   say("failure", cause ? `Root cause: ${printable(cause)}` : "");
   const hasNotice = status.preemption && !isWaitingForHosts(status);
   say("preemption", hasNotice ? `Preemption: ${printable(status.preemption)}.` : "");
@@ -443,7 +531,9 @@ function show() {
   showWaits(status);
   showStacks(status);
   showStragglers(status);
-  showTimeline(status, end !== null);
+  showPlaces(status);
+  showAccount(status);
+  showTimeline(status, end !== null && end.how !== "suspended");
   showEvents(status);
   say("store", `Store: ${status.store.summary}`);
 }

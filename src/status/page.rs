@@ -24,9 +24,11 @@ impl Status {
     /// The update of a coordinator that stops. A launcher's `outcome` beats the generation's.
     pub(crate) fn to_last_page_update(&self, outcome: Option<&Result<()>>) -> String {
         let (how, cause) = match (outcome, self.phase) {
+            _ if self.is_preempted => ("preempted", self.failure.as_ref()),
             (Some(Err(cause)), _) => ("failed", Some(cause)),
             (Some(Ok(())), _) | (None, ClusterPhase::Finished) => ("finished", None),
             (None, ClusterPhase::Failed) => ("failed", self.failure.as_ref()),
+            (None, _) if self.holder.is_some() => ("suspended", None),
             (None, _) => ("stopped", None),
         };
         let cause = cause.map(|cause| format!("{}: {}", cause.code(), cause.message()));

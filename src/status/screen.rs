@@ -31,7 +31,12 @@ impl Status {
             .filter(|state| *state == TaskState::Connected)
             .count();
         let all = counted(self.tasks.len(), "task");
-        let line = format!("{}: {connected} of {all} connected", self.phase.name());
+        let phase = if self.is_preempted {
+            "preempted"
+        } else {
+            self.phase.name()
+        };
+        let line = format!("{phase}: {connected} of {all} connected");
         match self.generation {
             0 => line,
             generation => format!("generation {generation}, {line}"),
@@ -124,11 +129,18 @@ impl fmt::Display for Status {
         if let Some(preemption) = &self.preemption {
             writeln!(f, "preemption: {}", Printable(preemption))?;
         }
+        if let Some(holder) = &self.holder {
+            writeln!(f, "coordinator: {holder}")?;
+        }
         self.write_hosts(f)?;
+        self.write_warm_hosts(f)?;
         self.write_tasks(f)?;
         self.write_waits(f)?;
         self.write_stragglers(f)?;
         self.write_earlier_failures(f)?;
+        if self.account.count > 0 && !self.account.lost.total().is_zero() {
+            writeln!(f, "lost time: {} ({})", self.account, self.account.lost)?;
+        }
         write!(f, "store: {}", self.store_line())
     }
 }

@@ -14,6 +14,8 @@ use crate::transport::fork::Listed;
 use crate::transport::interrupt;
 
 const LOCK: &str = "lock";
+/// Each standby holds a shared lock on it.
+const STANDBY: &str = "standby";
 const RESERVE: &str = "reserve";
 pub const DATABASE: &str = "state.sqlite";
 pub const LOG: &str = "state.sqlite-wal";
@@ -77,6 +79,7 @@ impl Directory {
             }
         };
         let mut deadline = Deadline::after(PREDECESSORS_EXIT);
+        let mut _sign = None;
         loop {
             match interrupt::wait_until(Deadline::after(LOCK_INTERVAL), try_lock)? {
                 Some(outcome) => break outcome?,
@@ -84,6 +87,9 @@ impl Directory {
                 None if is_standby => {
                     crate::logging::info!("standing by until {} is free", path.display());
                     deadline = Deadline::NEVER;
+                    // It is only for the status, so a standby does without.
+                    let file = private_file(&path.join(STANDBY)).ok().map(Listed::new);
+                    _sign = file.filter(|file| file.lock_shared().is_ok());
                 }
                 None => {
                     return Err(error!(
@@ -102,6 +108,19 @@ impl Directory {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn has_standby(&self) -> bool {
+        let file = File::options()
+            .write(true)
+            .open(self.absolute.join(STANDBY));
+        // A lock that this gets must not last in a forked child.
+        file.is_ok_and(|file| {
+            matches!(
+                file.try_lock().map(|()| file.unlock()),
+                Err(TryLockError::WouldBlock)
+            )
+        })
     }
 
     /// Fails if a successor would not find what is written from now on.
@@ -183,7 +202,7 @@ fn check_is_ours(path: &Path) -> io::Result<()> {
         if name == DATABASE {
             return Ok(());
         }
-        if ![LOCK, RESERVE, LOG, TALLY, DRAFT, "lost+found"]
+        if ![LOCK, STANDBY, RESERVE, LOG, TALLY, DRAFT, "lost+found"]
             .iter()
             .any(|ours| name == *ours)
         {

@@ -30,6 +30,24 @@ const SMALL_VALUE: u64 = 4096;
 const MOST_UNREAD: u64 = 16 * MIB;
 const LEAST_GRANT: u64 = 16 << 10;
 
+/// How much more this host and its control groups can hold, with a tenth of each left over.
+#[cfg(feature = "cli")]
+pub fn headroom() -> u64 {
+    let text = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let bytes = |label| {
+        super::processes::field(&text, label)
+            .and_then(|it| it.parse::<u64>().ok())
+            .unwrap_or(0)
+            << 10
+    };
+    let groups = super::cgroup::directories("memory");
+    let limits = groups.iter().filter_map(|it| MemoryLimit::of_group(it));
+    let of_host = bytes("MemAvailable:").saturating_sub(bytes("MemTotal:") / 10);
+    limits
+        .map(|it| (it.bytes - it.bytes / 10).saturating_sub(it.used()))
+        .fold(of_host, u64::min)
+}
+
 #[derive(Debug)]
 struct MemoryLimit {
     name: String,

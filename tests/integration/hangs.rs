@@ -160,3 +160,17 @@ fn a_flag_that_only_a_joining_host_has_is_said_to_be_ignored() {
     assert!(!log.contains("--no-restart-on"), "{log}");
     b.finish(0);
 }
+
+#[test]
+fn a_task_that_never_joins_is_a_hang_too() {
+    let train = example("train");
+    let job = Job::of(&format!(
+        "[ $COORDINATOR_RANK = 1 ] && exec sleep 600; exec {} .",
+        train.display()
+    ));
+    let log = output(job.host("a", "-n 2 --hang-timeout 2s"), 1);
+    has(
+        &log,
+        &["failed: DeadlineExceeded: worker:1 has not joined the others"],
+    );
+}

@@ -364,3 +364,50 @@ fn a_coordinator_that_carries_on_adds_only_its_own_entries_to_the_file() {
     ];
     assert!(kinds.eq(expected), "{written:?}");
 }
+
+#[test]
+fn a_log_directory_keeps_runs_apart_and_tells_their_story() {
+    let job = crate::support::job::Job::of(
+        "echo pid $$; printf 'Traceback (most recent call last):\\n  File x\\nKeyError: 1\\n' >&2; exit 3",
+    );
+    let old = job.scratch.path("logs/generation-1");
+    fs::create_dir_all(&old).unwrap();
+    fs::write(format!("{old}/worker-0.log"), "from an earlier release").unwrap();
+    for _ in 0..2 {
+        output(job.host("a", "-n 1 --log-dir logs"), 1);
+    }
+    assert_eq!(
+        job.read("logs/generation-1/worker-0.log")
+            .matches("pid")
+            .count(),
+        1
+    );
+    let names = fs::read_dir(job.scratch.path("logs"))
+        .unwrap()
+        .map(|it| it.unwrap().file_name().into_string().unwrap());
+    let mut names = Vec::from_iter(names);
+    names.sort();
+    let [kept, _, runs @ ..] = &names[..] else {
+        panic!("{names:?}")
+    };
+    assert_eq!(
+        job.read(&format!("logs/{kept}/generation-1/worker-0.log")),
+        "from an earlier release"
+    );
+    assert_eq!(runs.len(), 2);
+    for file in ["launcher-a.log", "generation-1/failure.txt"] {
+        has(
+            &job.read(&format!("logs/{}/{file}", runs[0])),
+            &["exited with code 3, having printed KeyError: 1"],
+        );
+    }
+    let story = output(
+        coordinator(&format!("history --log-dir {}", job.scratch.path("logs"))),
+        0,
+    );
+    assert_eq!(
+        story.matches("worker:0 had printed KeyError: 1").count(),
+        2,
+        "{story}"
+    );
+}

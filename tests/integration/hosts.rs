@@ -174,7 +174,7 @@ fn a_program_that_ignores_notices_is_neither_killed_for_a_newcomer_nor_run_again
     let mut a = job.hold("--nodes 1:2 -n 2 --settle 0 --preempt-grace 1ms");
     job.await_running(1);
     let b = job.join("b", "-n 1");
-    a.expect("the sync point is step 0");
+    a.expect("before any task had passed a sync point");
     job.store().set("go", "").unwrap();
     assert_eq!(a.finish(0).matches("did shutdown").count(), 2);
     assert!(!b.finish(0).contains("joined as"));

@@ -186,7 +186,12 @@ class PageTest(unittest.TestCase):
         self.assert_fits(page)
         self.photograph(page, "status-phone")
         expect(page.locator("#timeline li").first).to_contain_text(re.compile(r"\w{3} \d+, \d\d:\d\d:\d\d [A-Z]+"))
+        expect(page.locator("#account li")).to_contain_text(
+            [re.compile(f"failure.*worker:{n}.* to start") for n in (6, 5)]
+        )
+        expect(page.locator("#account .bar .failed")).to_have_count(2)
         text = job.command("status")
+        self.assertIn("lost time: 2 restarts cost", text)
         for fact in [r"generation 1\b.*worker:5", r"generation 2\b.*worker:6", r"worker:2\b.* kept .*waiting"]:
             self.assertRegex(text, fact)
         status = job.status()
@@ -304,7 +309,7 @@ class PageTest(unittest.TestCase):
         page = self.open(job)
         expect(page.locator("#badge")).to_have_text("running")
         job.command("preempt")
-        expect(page.locator("#preemption")).to_contain_text("the sync point is step 0")
+        expect(page.locator("#preemption")).to_contain_text("the program may ignore it")
         expect(page).to_have_title(re.compile("^preemption notice"))
         victim.kill()
         error = eventually(lambda: job.status()["tasks"][1]["error"])
@@ -368,6 +373,9 @@ class PageTest(unittest.TestCase):
         expect(page.locator("#badge")).to_have_text("waiting for hosts")
         expect(page.locator("h1")).to_have_text(re.compile(r"forming: generation \d has ended"))
         expect(page.locator("#preemption")).to_be_hidden()
+        expect(page.locator("#hosts li").last).to_contain_text(re.compile("each was drained, the latest since"))
+        expect(page.locator("#timeline li").first).to_contain_text(re.compile("ended after.*host d could be drained"))
+        expect(page.locator("#account li").first).to_contain_text(re.compile("drain.*for hosts"))
         self.photograph(page, "hosts-short")
         self.assertEqual(page.locator("img").count(), 0)
         self.assertNotIn("\x1b", page.content())
@@ -455,6 +463,69 @@ class PageTest(unittest.TestCase):
         expect(page.locator("#badge")).to_have_text("running")
         job.process.send_signal(signal.SIGINT)
         self.assert_ends(job, page, "failed", "was interrupted")
+
+    def test_a_preempted_job_is_not_called_finished(self) -> None:
+        job = Job(self, "run -n 2", str(TRAIN), ".", "100000", "20")
+        page = self.open(job)
+        expect(page.locator("#badge")).to_have_text("running")
+        job.process.terminate()
+        expect(page.locator("h1")).to_have_text("The job was preempted, and is unfinished")
+
+    def test_an_outage_and_a_takeover_are_told(self) -> None:
+        state = self.enterContext(tempfile.TemporaryDirectory())
+        job = Job(self, f"serve --tasks 1 --state-dir {state}", http="127.0.0.2:0")
+        job.add_tasks([(0, "n", "idle", "")])
+        page = self.open(job)
+        expect(page.locator("#badge")).to_have_text("running")
+        expect(page.locator("#holder")).to_contain_text("No standby waits")
+        options = f"--tasks 1 --state-dir {state} --standby --http {job.http} --bind {job.env['COORDINATOR_ADDRESS']}"
+        standby = job.start(["env", "COORDINATOR_HOST=b", COORDINATOR, "serve", *options.split()])
+        expect(page.locator("#holder")).to_contain_text("A standby waits")
+        standby.send_signal(signal.SIGSTOP)
+        job.process.terminate()
+        expect(page.locator("h1")).to_contain_text("the job waits for the next")
+        expect(page.locator("#timeline")).to_contain_text("Generation 1 has run")
+        job.process.wait(PATIENCE)
+        time.sleep(3)
+        standby.send_signal(signal.SIGCONT)
+        expect(page.locator("#holder")).to_contain_text(
+            re.compile(r"on host b since .* took over from host .* No standby")
+        )
+        expect(page.locator("#account li")).to_contain_text([re.compile("outage.*with no coordinator")])
+        self.assertGreaterEqual(job.status()["lost_seconds"], 3)
+
+    def test_a_root_cause_stays_selected_through_a_restart_and_the_next_choice_ends_a_copy(self) -> None:
+        job = self.stuck_job()
+        page = self.open(job)
+        page.get_by_role("button", name="worker:1 ").click()
+        page.locator("#details li").select_text()
+        page.get_by_role("button", name="worker:9 ").click()
+        expect(page.locator("#details")).to_contain_text("host n2")
+        running = job.status()
+        job.command("abort", "copy\tme")
+        expect(page.locator("#failure")).to_contain_text("copy me")
+        page.locator("#failure").select_text()
+        page.route("**/page/next", lambda route: route.fulfill(json={"status": running, "end": None}))
+        expect(page.locator("h1")).to_contain_text("running")
+        self.assertIn("copy me", page.evaluate("getSelection().toString()"))
+
+    def test_searches_arrows_and_losses_miss_nothing(self) -> None:
+        job = Job(self, "serve --job evaluator_of_long_name=2 --job ps=2 --job worker=12 --recoverable worker")
+        job.add_tasks([(rank, "n", "barrier" if rank == 5 else "idle", "save") for rank in range(16)])
+        eventually(lambda: job.status()["phase"] == "running" and job.status()["parked_calls"] == 1)
+        page = self.open(job)
+        page.keyboard.press("Tab")
+        lines = "cell => { const it = new Range(); it.selectNode(cell.lastChild); return it.getClientRects().length }"
+        self.assertEqual(page.locator("#details li > div").first.evaluate(lines), 1)
+        page.keyboard.press("ArrowDown")
+        expect(page.get_by_role("button", name="ps:0 ")).to_be_focused()
+        for sought in ["worker:1", "waiting"]:
+            page.get_by_role("searchbox").fill(sought)
+            expect(page.locator("#details li")).to_contain_text(["worker:1"])
+            expect(page.locator("#details li")).to_have_count(1)
+        for task in ["worker:7", "worker:8"]:
+            job.command("evict", task, "gone")
+        expect(page.locator("#timeline li")).to_contain_text([re.compile("lost 2 tasks.*worker:8.*worker:7")])
 
     def test_a_server_that_is_stopped_says_so(self) -> None:
         job = self.stuck_job()

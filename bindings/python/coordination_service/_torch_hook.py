@@ -21,6 +21,11 @@ def install() -> None:
     rendezvous = sys.modules.get("torch.distributed.rendezvous")
     if rendezvous is None:
         return
+    # A standby of `run --warm` gets the task's variables only later.
+    deferred = getattr(sys.modules.get("coordinator_standby"), "at_release", None)
+    if deferred is not None:
+        deferred.append(install)
+        return
     mode = os.environ.get("COORDINATOR_TORCH", "").strip().lower()
     # Only `coordinator run` sets it, and a task's children keep it.
     generation, _, port = os.environ.get("COORDINATOR_TORCH_MASTER", "").partition(":")

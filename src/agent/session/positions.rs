@@ -42,7 +42,7 @@ impl Positions {
         source: Option<u32>,
         awake: Duration,
     ) {
-        self.entered = awake;
+        self.entered = awake.max(Duration::from_nanos(1));
         if let Some(position) = self.find(owner, group) {
             let end = operation.floor_char_boundary(Position::OPERATION_BYTES);
             position.count += 1;
@@ -71,6 +71,10 @@ impl Positions {
             .iter()
             .filter(|(said, _)| awake < *said + FRESH);
         fresh.map(|(_, it)| it.clone()).collect()
+    }
+
+    pub fn is_unused(&self) -> bool {
+        self.entered.is_zero()
     }
 
     /// Whether this is the earliest of its groups, which is taken to have every task.

@@ -1,6 +1,6 @@
 //! `coordinator history`.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,9 @@ use crate::cli::discovery::client::Client;
 use crate::cli::exit::{Failure, Outcome};
 use crate::error::{Error, Reason};
 use crate::output::console::say;
+use crate::output::history_file::IN_LOG_DIR;
 use crate::status::HistoryEntry;
+use crate::text::Printable;
 
 /// Far more than any entry takes.
 const LINE_BYTES: u64 = 1 << 20;
@@ -28,6 +30,9 @@ pub struct History {
     /// Print this file, which `serve` or `run` has written, and ask no coordinator
     #[arg(long, value_name = "PATH", conflicts_with_all = ["follow", "address", "address_file"])]
     history_file: Option<PathBuf>,
+    /// Print the history of each run that had this --log-dir, the oldest first, and ask no coordinator
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["follow", "address", "address_file", "history_file"])]
+    log_dir: Option<PathBuf>,
     #[command(flatten)]
     client: Client,
 }
@@ -36,6 +41,9 @@ impl History {
     pub fn run(self) -> Outcome {
         if let Some(path) = &self.history_file {
             return self.print_file(path);
+        }
+        if let Some(path) = &self.log_dir {
+            return self.print_runs(path);
         }
         let store = self.client.connect()?;
         if self.follow {
@@ -49,6 +57,36 @@ impl History {
             for entry in store.status()?.history {
                 self.print(&entry)?;
             }
+        }
+        Ok(())
+    }
+
+    fn print_runs(&self, directory: &Path) -> Outcome {
+        let name = directory.display();
+        let entries = fs::read_dir(directory).map_err(|cause| {
+            Failure::Usage(format!("cannot read the log directory {name}: {cause}"))
+        })?;
+        let runs = entries
+            .flatten()
+            .map(|it| it.path())
+            .chain([directory.to_owned()]);
+        let with_date = |file: PathBuf| Some((file.metadata().ok()?.modified().ok()?, file));
+        let mut files = Vec::from_iter(runs.filter_map(|run| with_date(run.join(IN_LOG_DIR))));
+        if files.is_empty() {
+            return Err(Failure::Failed(format!(
+                "{name} holds no history; only the host that holds the coordinator writes one"
+            )));
+        }
+        files.sort();
+        for (_, file) in files {
+            if !self.json {
+                writeln!(
+                    io::stdout(),
+                    "{}:",
+                    Printable(&file.parent().unwrap_or(&file).display().to_string())
+                )?;
+            }
+            self.print_file(&file)?;
         }
         Ok(())
     }

@@ -256,6 +256,7 @@ impl Settings {
         if let Some(path) = &self.state_dir {
             builder = builder
                 .state_dir(path)
+                .on_host(crate::environment::Vars::of_this_process().host_name())
                 .standby(self.is_standby)
                 .fsync(!self.no_fsync);
         }

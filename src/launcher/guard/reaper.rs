@@ -256,7 +256,7 @@ pub fn serve(leftovers: Vec<PathBuf>) -> crate::Result<()> {
         mark_end_of_run(HEARTBEAT_TIMEOUT);
     }
     for path in leftovers {
-        let _ = fs::remove_file(path);
+        let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
     }
     if has_died
         && tasks.kill()

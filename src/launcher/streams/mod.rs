@@ -4,7 +4,6 @@ mod lines;
 pub mod logs;
 mod source;
 pub mod tail;
-pub mod traceback;
 
 use std::io::{self, PipeReader, Read};
 use std::os::fd::OwnedFd;
@@ -32,6 +31,12 @@ pub struct Route {
     pub may_be_terminal: bool,
     /// Whether any unfinished line is shown, as a debugger's prompt must be. A progress bar always is.
     pub shows_prompts: bool,
+}
+
+/// This process's end of a task's stream.
+pub struct Reader {
+    end: OwnedFd,
+    is_terminal: bool,
 }
 
 impl Route {
@@ -67,30 +72,36 @@ impl Route {
         Some(Screen { real, prefix_width })
     }
 
-    /// Starts a thread that passes on what is written to the result, and then drops `open`.
-    /// `job` closes when the job is over.
-    pub fn open(
-        self,
-        job: Arc<PipeReader>,
-        tail: TailWriter,
-        open: Sender<()>,
-    ) -> io::Result<OwnedFd> {
+    /// Gives the ends to read and to write.
+    pub fn pipe(&self) -> io::Result<(Reader, OwnedFd)> {
         let terminal = self.screen().and_then(|it| it.imitate().ok());
-        let screen = self.screen().filter(|_| terminal.is_some());
-        let (reader, writer) = match terminal {
+        let is_terminal = terminal.is_some();
+        let (end, writer) = match terminal {
             Some(ends) => ends,
             None => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
         };
+        Ok((Reader { end, is_terminal }, writer))
+    }
+
+    /// Starts a thread that passes on what the reader gives, and then drops `open`. `job` closes when the job is over.
+    pub fn follow(
+        self,
+        reader: Reader,
+        job: Arc<PipeReader>,
+        tail: TailWriter,
+        open: Sender<()>,
+    ) -> io::Result<()> {
+        let screen = self.screen().filter(|_| reader.is_terminal);
         thread::Builder::new()
             .stack_size(128 << 10)
             .spawn(move || {
                 let mut lines = Lines::new(self, screen.is_some(), tail);
                 // A terminal ends with an error.
-                let _ = copy(Source::new(reader, screen, job), &mut lines);
+                let _ = copy(Source::new(reader.end, screen, job), &mut lines);
                 lines.end();
                 drop(open);
             })?;
-        Ok(writer)
+        Ok(())
     }
 }
 

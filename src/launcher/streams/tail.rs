@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::traceback::without_rank;
+use crate::traceback::without_rank;
 
 const KEPT_LINES: usize = 10;
 const KEPT_BYTES: usize = 500;

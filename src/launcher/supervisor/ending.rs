@@ -29,16 +29,24 @@ impl Supervisor {
             .as_ref()
             .is_some_and(|it| self.has_shown_culprit(it));
         self.kill_processes();
+        self.end_standbys();
+        end.failure
+            .iter()
+            .for_each(|failure| self.log_failure(failure));
         // A finished job may leave a daemon on purpose. Any other is likely to be run here again.
         if end.status != 0 {
             self.setup.spawner.kill_strays(Duration::from_millis(100));
         }
+        let account = match self.setup.role.holder() {
+            Some(holder) => Some(holder.coordinator.status().account),
+            None => self.connection.account(),
+        };
         self.connection.host.leave();
         self.progress = Default::default();
         if let Role::Holder(holder) = &mut self.setup.role {
             let cause = end.failure.as_ref().map(|failure| failure.cause.clone());
             holder.coordinator.stop_with(cause.map_or(Ok(()), Err));
-            if let Some(file) = &mut holder.history {
+            for file in holder.history.iter_mut().chain(&mut self.logged_history) {
                 file.close(&holder.coordinator);
             }
         }
@@ -46,12 +54,16 @@ impl Supervisor {
         self.setup.spawner.end_output();
         let is_whole = self.wait_until(Self::output_has_ended, Duration::MAX, &mut patience);
 
+        account.iter().for_each(summary::say_account);
         self.say_last_lines(&end, is_shown);
         if !is_whole {
             say("the rest of the tasks' output was dropped, as nobody read it");
             patience = Some(PATIENCE);
         }
         self.wait_until(|_| console::is_flushed(), Duration::MAX, &mut patience);
+        if let Some(logs) = &mut self.setup.spawner.log_dir {
+            logs.close();
+        }
         end.status.max(u8::from(!is_whole))
     }
 
@@ -86,7 +98,6 @@ impl Supervisor {
     }
 
     fn say_last_lines(&self, end: &End, has_shown_culprit: bool) {
-        self.restarts.say();
         if let Some(holder) = self.setup.role.holder()
             && let Some(straggler) = holder.coordinator.status().stragglers.first()
         {

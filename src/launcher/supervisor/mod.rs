@@ -1,9 +1,11 @@
 //! The launcher's main loop: it waits for an order or a signal, keeps the lease, and reports.
 
 mod ending;
+mod logs;
 mod orders;
 mod signals;
 mod unanswered;
+mod warming;
 
 use std::time::Duration;
 
@@ -11,18 +13,19 @@ use crossbeam_channel::select;
 use rustix::process::Signal;
 
 use self::unanswered::Asking;
+use self::warming::Warming;
 use super::clock::{Clock, POLL_INTERVAL};
 use super::connection::Connection;
 use super::process::Output;
 use super::ready_check::ReadyCheck;
 use super::relay::HostRelay;
-use super::restart_log::RestartLog;
 use super::role::Role;
 use super::setup::Setup;
 use super::tasks::Tasks;
 use super::torch;
 use crate::hosts::{self, Order, Policy, Report};
 use crate::output::console::{self, Progress, say};
+use crate::output::history_file::HistoryFile;
 use crate::protocol::backoff::Backoff;
 use crate::{Code, Error, Result};
 
@@ -92,7 +95,9 @@ struct Supervisor {
     /// When this host heard that its latest generation had failed.
     failed_at: Option<Duration>,
     backoff: Backoff,
-    restarts: RestartLog,
+    warming: Warming,
+    /// That of the log directory, while this host holds the coordinator.
+    logged_history: Option<HistoryFile>,
 }
 
 /// Runs this host's part in the job, and returns its exit status. `on_policy` gets the coordinator's.
@@ -129,8 +134,10 @@ pub fn supervise(mut setup: Setup, on_policy: impl FnOnce(&Policy)) -> Result<u8
         progress: Progress::default(),
         failed_at: None,
         backoff: Backoff::default(),
-        restarts: RestartLog::default(),
+        warming: Warming::default(),
+        logged_history: None,
     };
+    supervisor.open_logs();
     supervisor.introduce_tasks();
     loop {
         if let Some(end) = supervisor.step() {
@@ -190,8 +197,9 @@ impl Supervisor {
         if let Some(order) = self.held_order.take() {
             self.handle_order(order);
         }
+        let now = self.clock.read();
         let pause = match &self.tasks {
-            Some(tasks) if tasks.is_about_to_report() => Duration::from_millis(1),
+            Some(tasks) if tasks.is_about_to_stop(now) => Duration::from_millis(2),
             _ => POLL_INTERVAL,
         };
         let end = select! {
@@ -297,10 +305,12 @@ impl Supervisor {
             .take_over_if_due(self.connection.host.local_ip())
         {
             self.connection.report(Report::HoldsCoordinator);
+            self.open_history();
         }
+        self.keep_warm(now);
         if let Role::Holder(holder) = &mut self.setup.role {
             self.progress.show_oldest_wait(&holder.coordinator);
-            if let Some(file) = &mut holder.history {
+            for file in holder.history.iter_mut().chain(&mut self.logged_history) {
                 file.update(&holder.coordinator);
             }
         }
@@ -316,6 +326,7 @@ impl Supervisor {
         };
         self.held_order = None;
         self.kill_processes();
+        self.end_standbys();
         let is_cut_off = cause.code() == Code::DeadlineExceeded;
         if !is_cut_off || self.asked != Asked::Nothing || self.is_holder() {
             return Some(End::lost(cause));

@@ -25,6 +25,7 @@ impl Supervisor {
         let now = self.clock.read();
         self.note = None;
         self.held_order = None;
+        self.warming.note_order(now, &order);
         match order {
             // The job may have gone on without this host since it was given.
             Order::RunTasks { .. } if self.renew_lease().is_err() || self.lease != Lease::Valid => {
@@ -62,6 +63,9 @@ impl Supervisor {
                 interrupts,
             } => {
                 self.failed_at.get_or_insert(now);
+                for local_rank in 0..self.setup.enlister.offer.tasks {
+                    self.distrust_warm_start(now, local_rank);
+                }
                 self.note = Some((
                     format!("the tasks are stopping, after {cause}"),
                     now + STOP_NOTE_DELAY,
@@ -105,12 +109,11 @@ impl Supervisor {
 
     /// Says why the job restarts, and returns how long it should wait first.
     fn note_restart(&mut self, now: Duration, failure: &Failure) -> Duration {
+        self.log_failure(failure);
         let cause = summary::introduce(failure, self.has_shown_culprit(failure));
         let count = restart_count(failure.restarts, self.policy().max_restarts);
         say(&format!("{count}, after {cause}"));
         let failed_at = self.failed_at.take().unwrap_or(now);
-        self.restarts
-            .add(failure.restarts, cause, None, failed_at, now);
         let pause = self.backoff.pause(failed_at);
         if !pause.is_zero() {
             say(&describe_pause(pause));
@@ -143,12 +146,24 @@ impl Supervisor {
         self.tell_reaper_of_host();
         self.last_note = None;
         self.failed_at = None;
-        let policy = self.policy().clone();
         if !self.setup.is_standalone {
             let (generation, size) = (placement.generation, placement.world_size);
             let ranks = describe_ranks(tasks);
             log::info!("generation {generation}: this host runs {ranks} of {size}");
         }
+        self.tasks = Some(self.new_tasks(placement, jobs, tasks.len(), earlier_torch));
+        self.backoff.note_start(self.clock.read());
+    }
+
+    /// None has been started yet.
+    pub(super) fn new_tasks(
+        &self,
+        placement: Placement,
+        jobs: &[(String, usize)],
+        count: usize,
+        earlier_torch: Option<Torch>,
+    ) -> Tasks {
+        let policy = self.policy().clone();
         let mut variables = match &self.relay {
             Some(relay) => relay.variables.clone(),
             None => vec![(
@@ -167,15 +182,7 @@ impl Supervisor {
         let torch = self
             .runs_torch()
             .then(|| earlier_torch.unwrap_or_else(new_torch));
-        self.tasks = Some(Tasks::new(
-            placement,
-            policy,
-            stop_grace,
-            torch,
-            variables,
-            tasks.len(),
-        ));
-        self.backoff.note_start(self.clock.read());
+        Tasks::new(placement, policy, stop_grace, torch, variables, count)
     }
 
     /// The holder's coordinator would die with it, so its reaper would have nobody to tell.
@@ -204,15 +211,18 @@ impl Supervisor {
             let now = self.clock.read();
             self.note_replacement(now, local_rank, &order);
             if let Some(tasks) = &mut self.tasks {
-                tasks.obey(now, local_rank, order, &mut self.setup.spawner);
+                tasks.obey(
+                    now,
+                    local_rank,
+                    order,
+                    &mut self.setup.spawner,
+                    self.setup.standbys.as_mut(),
+                );
             }
         }
-        let have_joined = self.tasks.as_ref().is_some_and(Tasks::have_joined);
-        self.restarts
-            .note_progress(None, self.clock.read(), have_joined);
     }
 
-    /// Says why a task is replaced, and notes when its replacement has joined.
+    /// Says why a task is replaced.
     fn note_replacement(&mut self, now: Duration, local_rank: usize, order: &TaskOrder) {
         let worker = self.tasks.as_ref().and_then(|it| it.worker(local_rank));
         let is_new = order.replacements > worker.map_or(0, |it| it.order.replacements);
@@ -221,21 +231,12 @@ impl Supervisor {
             Some(cause) if is_new && order.demand != Demand::Nothing => {
                 let count = restart_count(order.restarts, self.policy().max_restarts);
                 say(&format!("{count}, of {task} alone, after {cause}"));
-                let failed_at = worker.and_then(|it| it.ended_at()).unwrap_or(now);
-                // One restart replaces all the tasks of a lost host.
-                if order.restarts != self.restarts.last_number() {
-                    let (number, cause) = (order.restarts, cause.to_string());
-                    self.restarts
-                        .add(number, cause, Some(order.rank), failed_at, now);
-                }
+                self.distrust_warm_start(now, local_rank);
             }
             None if is_new && order.demand != Demand::Nothing => {
                 say(&format!("{task} has handed over; starting its replacement"));
             }
             _ => {}
-        }
-        if order.has_joined {
-            self.restarts.note_progress(Some(order.rank), now, true);
         }
     }
 }

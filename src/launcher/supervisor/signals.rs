@@ -49,6 +49,9 @@ impl Supervisor {
             if let Some(tasks) = &mut self.tasks {
                 tasks.take_exit(now, pid, exit, sigterm, spawner);
             }
+            if let Some(standbys) = &mut self.setup.standbys {
+                standbys.take_exit(now, pid, spawner);
+            }
             if let Some(check) = &mut self.ready_check {
                 check.take_exit(now, pid, exit, spawner);
             }

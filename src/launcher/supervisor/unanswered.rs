@@ -104,7 +104,7 @@ impl Supervisor {
         for (local_rank, mut order) in Vec::from_iter(orders).into_iter().enumerate() {
             if order.demand == Demand::Run && !order.has_joined {
                 order.demand = Demand::Preempt;
-                tasks.obey(now, local_rank, order, &mut self.setup.spawner);
+                tasks.obey(now, local_rank, order, &mut self.setup.spawner, None);
             }
         }
         tasks.start_grace(asking.since);

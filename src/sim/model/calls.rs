@@ -315,6 +315,7 @@ impl Model {
             | Request::RolePlace
             | Request::Sightings { .. }
             | Request::Stacks { .. }
+            | Request::Account
             | Request::HostEnded { .. } => unreachable!("hosts have a simulation of their own"),
             Request::WatchHistory => unreachable!("the model does not predict the history's words"),
             Request::Preempt => {

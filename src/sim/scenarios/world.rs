@@ -89,6 +89,7 @@ impl World {
             devices_timeout: options.duration("devices-timeout"),
             single_generation: options.plain.contains(&"single-generation"),
             started_at: std::time::UNIX_EPOCH,
+            host: "own".into(),
         };
         let mut state = State::new(config.clone());
         if let Some((key, value)) = options.option("set").and_then(|pair| pair.split_once('=')) {

@@ -32,6 +32,8 @@ pub enum Fault {
     Mismatch { operation: String, is_certain: bool },
     /// All members have entered, and none has finished. They all count as culprits.
     Unfinished,
+    /// The culprits have not joined the generation.
+    Unjoined,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +45,8 @@ pub struct Stall {
     pub size: usize,
     pub operation: String,
     pub number: u64,
+    /// Whether the first culprit is to blame for certain.
+    pub is_conclusive: bool,
     /// How many wait there.
     pub waiters: usize,
     /// Those, and any that wait behind them.
@@ -114,6 +118,7 @@ fn unfinished_stall(members: &[Member<'_>]) -> Stall {
         size: members.len(),
         operation: members[0].operation.to_owned(),
         number: members[0].count,
+        is_conclusive: false,
         waiters: 0,
         held_up: BTreeSet::new(),
         since,
@@ -197,6 +202,10 @@ impl<'a> Wait<'a> {
             size: self.size,
             operation: operation.to_owned(),
             number,
+            // Where entries are not counted, a member that has finished looks like one that has not come.
+            is_conclusive: culprits.len() == 1
+                || culprits[0].count > 0
+                || first.unfinished.is_none(),
             waiters: self.waiters.len(),
             held_up,
             since: first.track.entered,

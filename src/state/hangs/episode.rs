@@ -45,6 +45,28 @@ impl Finding {
         })
     }
 
+    /// `absent` have kept `waiters` from forming a generation.
+    pub fn of_join(absent: Vec<u32>, waiters: usize, since: Time, now: Time) -> Option<Finding> {
+        let waited = now.saturating_sub(since);
+        let stall = Stall {
+            fault: Fault::Unjoined,
+            size: absent.len() + waiters,
+            culprits: Some(absent).filter(|it| !it.is_empty())?,
+            operation: String::new(),
+            number: 0,
+            is_conclusive: true,
+            waiters,
+            held_up: Default::default(),
+            since,
+            waited,
+        };
+        Some(Finding {
+            stall: Some(stall),
+            since,
+            waited,
+        })
+    }
+
     pub fn is_certain_deadlock(&self) -> bool {
         let fault = self.stall.as_ref().map(|it| &it.fault);
         matches!(
@@ -66,6 +88,8 @@ pub struct Episode {
     pub latest: Finding,
     pub found: Time,
     pub is_reported: bool,
+    /// It has been said that the timeout is put off.
+    pub is_reprieved: bool,
     /// How long the wait must be for the next look. Set once it has had one.
     pub next_look: Option<Duration>,
     /// The latest look has yet to be judged.
@@ -80,6 +104,7 @@ impl Episode {
             latest,
             found: now,
             is_reported: false,
+            is_reprieved: false,
             next_look: None,
             is_looking: false,
             moved: None,

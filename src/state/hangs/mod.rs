@@ -21,6 +21,7 @@ use self::looks::Look;
 use self::words::Scene;
 use super::call::{ClientId, Time};
 use super::membership::{Membership, Phase, TaskPhase};
+use super::sessions::Sessions;
 use crate::cluster::layout::Layout;
 use crate::error::{Code, Error};
 use crate::protocol::progress::{Position, Sighting, Unfinished, Work};
@@ -64,6 +65,8 @@ pub struct Verdict {
     pub cause: Error,
     /// False if nothing sets that task apart from the others.
     pub is_its_fault: bool,
+    /// When progress stopped.
+    pub since: Time,
 }
 
 /// A hang that has been reported, and goes on.
@@ -79,6 +82,7 @@ struct Description {
     rank: u32,
     words: String,
     is_its_fault: bool,
+    since: Time,
 }
 
 impl Description {
@@ -89,6 +93,7 @@ impl Description {
             cause: Error::new(Code::DeadlineExceeded, self.words + remark)
                 .into_root(Some(task), false),
             is_its_fault: self.is_its_fault,
+            since: self.since,
         }
     }
 }
@@ -102,8 +107,8 @@ pub struct Hangs {
     /// The lengths of earlier stalls, which ended by themselves.
     earlier: VecDeque<Duration>,
     look: Option<Look>,
-    /// The task that the latest round to time out lacked, and that error's words.
-    overdue: Option<(u32, String)>,
+    /// The task that the latest round to time out lacked, that error's words, and when the round opened.
+    overdue: Option<(u32, String, Time)>,
 }
 
 fn is_at_work(membership: &Membership, rank: u32) -> bool {
@@ -180,6 +185,24 @@ impl Hangs {
         self.tracks.insert(rank, track);
     }
 
+    /// The tasks whose libraries say that they wait, each with how long.
+    pub fn waiters(&self) -> impl Iterator<Item = (u32, Duration)> {
+        let waiting = self
+            .tracks
+            .iter()
+            .filter(|(_, it)| !it.unfinished.is_empty());
+        waiting.map(|(rank, it)| (*rank, it.heard - it.entered))
+    }
+
+    /// When any task last entered an operation.
+    pub fn latest_entry(&self) -> Time {
+        self.tracks
+            .values()
+            .map(|it| it.entered)
+            .max()
+            .unwrap_or_default()
+    }
+
     fn tracks_at_work(&self, membership: &Membership) -> BTreeMap<u32, &Track> {
         let tracks = self.tracks.iter().map(|(rank, track)| (*rank, track));
         tracks
@@ -192,6 +215,7 @@ impl Hangs {
         &mut self,
         now: Time,
         membership: &Membership,
+        sessions: &Sessions,
         has_hosts: bool,
     ) -> Option<Decision> {
         let has_looked = self.look.as_ref().is_none_or(|look| look.is_over(now));
@@ -200,11 +224,11 @@ impl Hangs {
             return None;
         }
         self.next_review = now + REVIEW_INTERVAL;
-        if *membership.phase() != Phase::Running {
-            self.episode = None;
-            return None;
-        }
-        self.follow(now, membership);
+        self.follow(
+            now,
+            self.find(now, membership, sessions),
+            *membership.phase() == Phase::Running,
+        );
         let (news, limit) = (self.news(), self.timeout);
         let episode = self.episode.as_mut()?;
         if !episode.is_looking {
@@ -220,14 +244,27 @@ impl Hangs {
         has_looked.then(|| self.judge(membership))?
     }
 
-    /// Finds the present wait, and ends the episode of any other.
-    fn follow(&mut self, now: Time, membership: &Membership) {
+    fn find(&self, now: Time, membership: &Membership, sessions: &Sessions) -> Option<Finding> {
+        // A slow start is in the status already, so it is no news before the timeout.
+        if let Some(since) = membership
+            .forming_since()
+            .filter(|it| now.saturating_sub(*it) >= self.timeout)
+        {
+            let absent = membership.absent_ranks(sessions);
+            let waiters = membership.layout().size() as usize - absent.len();
+            return Finding::of_join(absent, waiters, since, now);
+        }
         let at_least = NEWS.min(self.timeout);
         let is_still = |track: &Track| track.heard - track.entered >= at_least;
-        let finding = match self.tracks.values().any(is_still) {
-            true => Finding::of(&self.tracks_at_work(membership), at_least),
-            false => None,
-        };
+        if *membership.phase() != Phase::Running || !self.tracks.values().any(is_still) {
+            return None;
+        }
+        Finding::of(&self.tracks_at_work(membership), at_least)
+    }
+
+    /// Takes the present wait, and ends the episode of any other.
+    fn follow(&mut self, now: Time, finding: Option<Finding>, is_running: bool) {
+        let at_least = NEWS.min(self.timeout);
         let goes_on = |episode: &Episode| {
             finding
                 .as_ref()
@@ -236,8 +273,11 @@ impl Hangs {
         if let Some(ended) = self.episode.take_if(|it| !goes_on(it))
             && (ended.latest.stall.is_some() || ended.is_reported)
         {
-            self.earlier.push_front(ended.latest.waited);
-            self.earlier.truncate(REMEMBERED);
+            // One that has ended its generation is not usual.
+            if is_running {
+                self.earlier.push_front(ended.latest.waited);
+                self.earlier.truncate(REMEMBERED);
+            }
             // Until each of its waiters is heard again, that waiter looks late for what follows.
             self.next_review = now + SETTLING;
             return;
@@ -282,8 +322,14 @@ impl Hangs {
             let remark = format!(" (--hang-timeout is {})", show_duration(limit));
             return Some(Decision::Fail(described.into_verdict(membership, &remark)));
         }
-        let is_news = !std::mem::replace(&mut episode.is_reported, true);
-        let Description { rank, words, .. } = described;
+        let mut is_news = !std::mem::replace(&mut episode.is_reported, true);
+        let Description {
+            rank, mut words, ..
+        } = described;
+        if waited >= limit && !std::mem::replace(&mut episode.is_reprieved, true) {
+            words += ". --hang-timeout is put off for as long as it reads, writes or is debugged";
+            is_news = true;
+        }
         is_news.then_some(Decision::Report { rank, words })
     }
 
@@ -304,7 +350,8 @@ impl Hangs {
             return Some(Description {
                 rank: stall.culprits[0],
                 words: scene.of_stall(stall, waited),
-                is_its_fault: stall.fault != Fault::Unfinished,
+                is_its_fault: stall.is_conclusive,
+                since: stall.since,
             });
         }
         let seen = &scene.look?.seen;
@@ -321,6 +368,7 @@ impl Hangs {
         let odd_one = *tracks.keys().min_by_key(|rank| sharers_of(rank))?;
         Some(Description {
             rank: odd_one,
+            since: episode.latest.since,
             words: scene.of_quiet(odd_one, waited),
             is_its_fault: sharers.values().any(|it| *it > sharers_of(&odd_one)),
         })
@@ -349,8 +397,8 @@ impl Hangs {
     }
 
     /// One of our own rounds has timed out without this task.
-    pub fn note_overdue(&mut self, missing: Option<u32>, timeout: &Error) {
-        self.overdue = missing.map(|rank| (rank, timeout.message().to_owned()));
+    pub fn note_overdue(&mut self, missing: Option<u32>, timeout: &Error, since: Time) {
+        self.overdue = missing.map(|rank| (rank, timeout.message().to_owned(), since));
     }
 
     /// The root cause to put in the place of a task's own failure, if that only says that it gave up waiting.
@@ -359,7 +407,7 @@ impl Hangs {
             return None;
         }
         let waiter = membership.layout().task(rank);
-        if let Some((late, timeout)) = &self.overdue
+        if let Some((late, timeout, since)) = &self.overdue
             && failure.contains(timeout)
             && *late != rank
             && is_at_work(membership, *late)
@@ -372,6 +420,7 @@ impl Hangs {
                 rank: *late,
                 words,
                 is_its_fault: true,
+                since: *since,
             };
             return Some(described.into_verdict(membership, ""));
         }
@@ -386,11 +435,11 @@ impl Hangs {
         };
         let tracks = self.tracks_at_work(membership);
         let stall = Waits::of(&tracks).first_cause(Some(rank), at_least)?;
-        let is_its_fault = stall.fault != Fault::Unfinished;
+        let is_its_fault = stall.is_conclusive;
         let late = *stall
             .culprits
             .iter()
-            .find(|it| **it != rank || !is_its_fault)?;
+            .find(|it| **it != rank || stall.fault == Fault::Unfinished)?;
         let waited = tracks.get(&rank)?.heard.saturating_sub(stall.since);
         let scene = self.scene(membership, stall.since);
         let words = scene.of_stall(&stall, waited.max(stall.waited));
@@ -402,6 +451,7 @@ impl Hangs {
             rank: late,
             words,
             is_its_fault,
+            since: stall.since,
         };
         Some(described.into_verdict(membership, &remark))
     }

@@ -37,6 +37,7 @@ impl Scene<'_> {
                     Printable(own)
                 )
             }
+            Fault::Unjoined => " has not joined the others".to_owned(),
             Fault::Late | Fault::Cycle => format!(" has not entered {operation} {number}"),
         };
         words += &format!(" of the group of {size}");
@@ -73,7 +74,11 @@ impl Scene<'_> {
             }
         }
         if let Some(section) = self.tracks.get(&rank).and_then(|it| it.section.as_ref()) {
-            words += &format!(". Its section is \"{}\"", Printable(section));
+            // The Python package opens such a section while an exception is in hand.
+            words += &match section.starts_with("handling ") {
+                true => format!(". It is still {}", Printable(section)),
+                false => format!(". Its section is \"{}\"", Printable(section)),
+            };
         }
         words
     }

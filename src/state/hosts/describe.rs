@@ -1,6 +1,6 @@
 //! The hosts in words, for the status and for errors.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::Hosts;
 use super::stage::Stage;
@@ -44,6 +44,7 @@ impl Hosts {
                 Some(host) => self.describe(host, record),
                 None => match &record.loss {
                     Some(loss) => (HostState::Lost, loss.clone()),
+                    None if record.was_drained => (HostState::Left, "was drained".to_owned()),
                     None => (HostState::Left, "has left".to_owned()),
                 },
             };
@@ -53,6 +54,7 @@ impl Hosts {
             statuses.push(HostStatus {
                 name: name.to_string(),
                 state,
+                since: self.states.since(name, state),
                 ranks: ranks.map_or(0..0, |it| it.start as usize..it.end as usize),
                 failures: record.failures,
                 summary,
@@ -60,6 +62,23 @@ impl Hosts {
         }
         statuses.sort_by_key(|host| (host.ranks.is_empty(), host.ranks.start));
         statuses
+    }
+
+    /// Call it at each tick.
+    pub fn note_states(&mut self, now: Time, date: SystemTime) {
+        if self.states.is_due(now) {
+            self.states.look(now, date, self.statuses());
+        }
+    }
+
+    pub fn warm_hosts(&self) -> Vec<String> {
+        let hosts = self
+            .states
+            .warm()
+            .filter_map(|client| self.table.get(client));
+        let mut names = Vec::from_iter(hosts.map(|host| host.name.to_string()));
+        names.sort();
+        names
     }
 
     fn describe(&self, host: &Host, record: &Record) -> (HostState, String) {

@@ -141,7 +141,7 @@ impl Hosts {
             output: stopping.output.clone(),
             restarts: self.restarts,
         };
-        self.decisions.push(Decision::Close);
+        self.decisions.push(Decision::Close(Some(failure.clone())));
         if is_preempted && is_cut_short && self.has_nothing_to_lose(context) {
             return self.end_preempted(None);
         }
@@ -194,7 +194,7 @@ impl Hosts {
         if let Some(Failure { cause, .. }) = &cut_short {
             self.decisions.push(Decision::NoteCutShort(cause.clone()));
         }
-        self.decisions.push(Decision::Close);
+        self.decisions.push(Decision::Close(None));
         if is_preempted || (is_unfinished && !goes_on) {
             self.end_preempted(cut_short);
         } else if goes_on {

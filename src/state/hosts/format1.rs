@@ -97,6 +97,7 @@ pub fn take(records: &mut Records) -> Result<Option<Saved>> {
         (
             name,
             Record {
+                was_drained: false,
                 client,
                 failures,
                 loss,

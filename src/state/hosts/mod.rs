@@ -31,6 +31,7 @@ mod running;
 mod saved;
 mod saving;
 mod stage;
+mod states;
 mod table;
 mod torch;
 
@@ -47,6 +48,7 @@ use self::placement::Slots;
 use self::processes::Processes;
 use self::saved::Unsaved;
 use self::stage::{Gathering, Stage};
+use self::states::States;
 use self::table::{Fitness, Host, HostTable, Leaving};
 use super::answer::Answer;
 use super::call::{CallId, Caller, ClientId, Completed, Outcome, Step, Time, Wait};
@@ -85,8 +87,8 @@ pub enum Decision {
     ShowProcess { rank: u32, pid: Option<u32> },
     /// Ask a host for a heartbeat, which shows that it has outlived the failure.
     Probe(ClientId),
-    /// The generation's processes are all gone, so their sessions end.
-    Close,
+    /// The generation's processes are all gone, after this failure or none, so their sessions end.
+    Close(Option<Failure>),
     /// The job is over. `words` say how, and `has_finished` is false after a failure or a preemption.
     End {
         outcome: Result<()>,
@@ -154,6 +156,7 @@ pub struct Hosts {
     latest_arrival: Option<Time>,
     fences: Fences,
     evidence: Evidence,
+    states: States,
     /// When to look again, although nothing has happened.
     next_review: Time,
     needs_review: bool,
@@ -191,6 +194,7 @@ impl Hosts {
             latest_arrival: None,
             fences: Fences::default(),
             evidence: Evidence::default(),
+            states: States::default(),
             next_review: Time::MAX,
             needs_review: false,
             unsaved: Unsaved {
@@ -423,6 +427,7 @@ impl Hosts {
                     );
                 }
             }
+            Report::Warm { is_warm } => self.states.set_warm(client, is_warm),
             Report::HoldsCoordinator => {
                 self.table.enlisted(client)?.holds_coordinator = true;
                 self.is_held = true;
@@ -461,6 +466,7 @@ impl Hosts {
             return;
         };
         let was_dismissed = host.is_dismissed;
+        self.states.set_warm(client, false);
         self.needs_review = true;
         let words = match &how {
             Some(how) => format!("was lost: it {how}"),
@@ -478,6 +484,19 @@ impl Hosts {
     /// Whether the job is over, so that its hosts are about to go.
     pub fn has_ended(&self) -> bool {
         matches!(self.stage, Stage::Ended(_))
+    }
+
+    pub fn was_preempted(&self) -> bool {
+        self.has_ended() && self.may_resume
+    }
+
+    /// The name of a host that is to go, if any is.
+    pub fn leaver(&self) -> Option<&str> {
+        let leavers = self.table.iter().filter(|(_, host)| host.leaving.is_some());
+        // One that holds the coordinator stays for good.
+        leavers
+            .min_by_key(|(_, host)| host.holds_coordinator)
+            .map(|(_, host)| &*host.name)
     }
 
     pub fn clients(&self) -> impl Iterator<Item = ClientId> {

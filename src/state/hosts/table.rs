@@ -110,6 +110,7 @@ pub struct Record {
     pub loss: Option<String>,
     /// Orders the names that have gone, of which the earliest are forgotten first.
     pub departure: u64,
+    pub was_drained: bool,
 }
 
 choice!(Fitness, "fitness": 0 => Unknown, 1 => Ready { port }, 2 => Unfit(reason));
@@ -119,7 +120,7 @@ record!(Part: host_rank, progress);
 // A call that waited for an order is restored from its slot.
 record!(Host: name, jobs, takes_task_orders, ip, holds_coordinator, seniority, fitness, leaving, part, is_dismissed,
     next_order; if some: torch_role; left out: waiting_call);
-record!(Record: client, failures, loss, departure);
+record!(Record: client, failures, loss, departure; optional: was_drained);
 
 pub struct HostTable {
     hosts: BTreeMap<ClientId, Host>,
@@ -332,6 +333,7 @@ impl HostTable {
         let departure = latest.map_or(0, |record| record.departure + 1);
         if let Some(record) = self.records.get_mut(&host.name) {
             (record.client, record.loss, record.departure) = (None, loss, departure);
+            record.was_drained = host.leaving.is_some();
         }
         self.gone.push_back(host.name);
         if self.gone.len() > self.most_gone

@@ -29,7 +29,9 @@ pub enum Kind {
     HostSlots = 23,
     TaskProcess = 24,
     ReservedItem = 25,
+    Account = 26,
+    Holder = 27,
 }
 
 /// A higher one is from a later release.
-pub const LAST_KIND: u8 = Kind::ReservedItem as u8;
+pub const LAST_KIND: u8 = Kind::Holder as u8;

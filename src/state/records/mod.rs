@@ -108,6 +108,8 @@ pub struct Saving {
     pub marks: Arc<Marks>,
     /// The version of the latest change that heartbeat responses tell of.
     pub news_version: u64,
+    /// When a commit is next due although nothing has changed, by the awake clock.
+    pub next_stamp: std::time::Duration,
     /// What was last written of the kinds that have one record. Those are compared, and not marked.
     pub last_written: HashMap<Kind, Vec<u8>>,
 }

@@ -118,10 +118,13 @@ def _count_transfers() -> None:
         @functools.wraps(method)
         def call(group: Any, *arguments: Any, **options: Any) -> Any:
             if _job is not None and _job[2] and (tracker := _job[3].trackers.get(_c10d._world.pg_names.get(group))):
-                with suppress(IndexError, TypeError, ValueError):
-                    count(tracker, lambda: dist.get_global_rank(group, arguments[1]))
+                peer = options.get("dstRank", options.get("srcRank", arguments[1] if arguments[1:] else None))
+                with suppress(TypeError, ValueError):
+                    count(tracker, lambda: dist.get_global_rank(group, peer))
             return method(group, *arguments, **options)
 
+        # By this name the binding knows a subclass's call of `super()`, which it would otherwise send back.
+        call.__code__ = call.__code__.replace(co_name=method.__name__)
         return call
 
     group: Any = dist.ProcessGroup

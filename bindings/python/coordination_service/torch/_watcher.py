@@ -4,12 +4,13 @@ import atexit
 import logging
 import sys
 import threading
+import time
 from contextlib import ExitStack
 
 from .. import Agent, _native
 from .._errors import describe
 from .._exit import exception_in_hand
-from ._recorder import Recorder, Unfinished, recorder_of
+from ._recorder import Recorder, recorder_of
 
 _INTERVAL = 1.0
 
@@ -24,8 +25,6 @@ class Watcher:
         # Where no hook counts entries, this shows that there are some.
         self.pulse: _native.Tracker | None = None
         self._recorders: dict[str, Recorder | None] = {}
-        self._recorded: set[str] = set()
-        self._unfinished: Unfinished = {}
         self._handled = ""
         self._section = ExitStack()
         self._stopped = threading.Event()
@@ -35,7 +34,8 @@ class Watcher:
     def read_recorder(self, group: str, backend: str) -> None:
         if backend not in self._recorders:
             self._recorders[backend] = recorder_of(backend)
-        self._recorded.add(group)
+        if recorder := self._recorders[backend]:
+            recorder.groups[group] = time.time_ns()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -51,19 +51,16 @@ class Watcher:
 
     def _look(self) -> None:
         error = exception_in_hand() or getattr(sys, "last_value", None)
-        handled = describe(error)[1] if isinstance(error, Exception) else ""
+        handled = describe(error)[1] if isinstance(error, Exception | SystemExit) else ""
         if handled != self._handled:
             self._handled = handled
             self._section.close()
             if handled:
                 self._section.enter_context(self._agent.section(f"handling {handled}"))
 
-        # A collective that has timed out is no longer listed, but it explains the error.
-        if "timed out" not in handled.lower():
-            recorders = [it for it in list(self._recorders.values()) if it]
-            self._unfinished = {group: oldest for it in recorders for group, oldest in it.poll().items()}
-            if (pulse := self.pulse) and any(it.has_entered for it in recorders):
+        for recorder in filter(None, list(self._recorders.values())):
+            for group, (number, kind) in recorder.poll().items():
+                if tracker := self.trackers.get(group):
+                    tracker.unfinished(number, kind)
+            if recorder.has_entered and (pulse := self.pulse):
                 pulse.enter("operation")
-        for group, (number, kind) in self._unfinished.items():
-            if group in self._recorded and (tracker := self.trackers.get(group)):
-                tracker.unfinished(number, kind)

@@ -80,6 +80,23 @@ def test_a_deadlock_ends_the_job_on_default_settings(tmp_path: Path) -> None:
     )
 
 
+def test_what_an_earlier_group_left_unfinished_is_no_deadlock(tmp_path: Path) -> None:
+    body = """
+    dist.init_process_group("gloo")
+    rank, kept = dist.get_rank(), dist.group.WORLD
+    if rank == 0:
+        dist.all_reduce(torch.ones(1), async_op=True)
+    dist.destroy_process_group()
+    dist.init_process_group("gloo")
+    time.sleep(14 * (rank == 0))
+    dist.barrier()
+    print("passed", flush=True)
+    os._exit(0)
+    """
+    ended = run("--torch -n 2", script(tmp_path, PRELUDE, body))
+    assert ended.output.count("] passed") == 2 and "deadlock" not in ended.output, ended.output
+
+
 def test_a_collective_that_all_have_entered_is_told_from_a_late_rank(tmp_path: Path) -> None:
     body = """
     dist.init_process_group("gloo")

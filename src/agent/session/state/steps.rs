@@ -40,9 +40,15 @@ impl Session {
     pub fn enter_operation(&self, owner: u64, group: u64, operation: &str, source: Option<u32>) {
         let mut state = self.state.lock();
         let now = state.clock.read(self.started.elapsed());
+        let is_first_ever = state.positions.is_unused();
         state.positions.enter(owner, group, operation, source, now);
         if state.positions.is_first(group) {
             state.sections.sample_arrival(now);
+        }
+        drop(state);
+        // The account of lost time ends here.
+        if is_first_ever {
+            self.send_heartbeat();
         }
     }
 

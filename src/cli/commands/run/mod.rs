@@ -23,10 +23,12 @@ use crate::cli::options::tls;
 use crate::environment::{CERTIFICATE_VARIABLES, Vars};
 use crate::hosts::{Offer, Policy};
 use crate::launcher::torchrun::Torchrun;
+use crate::launcher::warm::{self, Standbys};
 use crate::launcher::{
     self, Enlister, Holder, Role, Setup, Spawner, Standby, TokenFile, Variables,
 };
 use crate::output::address_file::AddressFile;
+use crate::output::console;
 use crate::protocol::fingerprint;
 use crate::protocol::hosts::JobIdentity;
 use crate::protocol::token::{Token, generate_token};
@@ -47,7 +49,10 @@ pub struct Run {
     /// It gets torchrun's variables and standard input, and its `env://` moves to our store.
     #[arg(long, conflicts_with = "recoverable")]
     torch: bool,
-    /// Also keep each task's output in DIR/generation-G/JOB-INDEX.log
+    /// Keep a standby Python for each task, which has done its imports, so that a restart takes a moment
+    #[arg(long)]
+    warm: bool,
+    /// Also keep the tasks' output, the history and each failure's root cause in DIR
     #[arg(long, value_name = "DIR")]
     log_dir: Option<PathBuf>,
     /// After a failure, how long a task that handles SIGTERM has before SIGKILL
@@ -90,8 +95,9 @@ pub struct Translated {
 }
 
 /// The options that `run -h` shows.
-const EVERYDAY: [&str; 7] = [
+const EVERYDAY: [&str; 8] = [
     "program",
+    "warm",
     "tasks",
     "torch",
     "max_restarts",
@@ -113,6 +119,12 @@ pub fn shorten_help(command: clap::Command) -> clap::Command {
 impl Run {
     pub fn run(self, own_command: &[OsString]) -> Outcome {
         self.check_program()?;
+        if self.warm {
+            warm::check_program(&self.program).map_err(Failure::Usage)?;
+        }
+        if self.log_dir.is_some() {
+            console::keep_copy();
+        }
         descriptors::raise_limit();
         let mut policy = self.job.policy()?;
         policy.torch = self.torch;
@@ -162,7 +174,9 @@ impl Run {
             log::info!("looking for the coordinator at {place}, for up to {timeout}");
         }
         let variables = self.variables_of_tasks(&site, &offer);
-        let (log_dir, leftovers) = (self.log_dir.as_deref(), advertisement.files());
+        let standbys = self.warm.then(|| Standbys::new(offer.tasks)).transpose()?;
+        let (log_dir, mut leftovers) = (self.log_dir.as_deref(), advertisement.files());
+        leftovers.extend(standbys.as_ref().map(Standbys::directory));
         let setup = Setup {
             role,
             is_standalone: policy.is_standalone,
@@ -175,6 +189,7 @@ impl Run {
                 log_dir,
                 &leftovers,
             )?,
+            standbys,
             signals,
             check: self.check.clone(),
             stop_grace: self.stop_grace,

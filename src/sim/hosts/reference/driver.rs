@@ -37,6 +37,8 @@ pub struct Driver {
     counter: u64,
     /// Those that are alive.
     hosts: BTreeMap<String, Host>,
+    /// Those that were killed, and when. Their reapers speak only as the reconnect grace ends.
+    killed: Vec<(ClientId, Time)>,
     orders: Vec<(ClientId, Order)>,
     /// How many notices the latest generation's tasks have heard of.
     notices: u64,
@@ -62,6 +64,7 @@ impl Driver {
             next_tick: Time::ZERO,
             counter: 0,
             hosts: BTreeMap::new(),
+            killed: Vec::new(),
             orders: Vec::new(),
             notices: 0,
             exits: BTreeMap::new(),
@@ -175,6 +178,13 @@ impl Driver {
                     self.heartbeat(client, None, false);
                 }
                 self.answer_notices();
+                let is_due =
+                    |(_, at): &mut (ClientId, Time)| *at + self.config.reconnect_grace <= end;
+                for (host, _) in Vec::from_iter(self.killed.extract_if(.., is_due)) {
+                    let reaper = self.connect(None);
+                    self.ask(reaper, Request::HostEnded { host });
+                    self.heartbeat(reaper, None, true);
+                }
                 self.apply(Input::Tick);
             }
             Step::Come { offer, is_fit } => self.come(offer.clone(), *is_fit),
@@ -187,9 +197,7 @@ impl Driver {
                 for client in host.agents.into_iter().chain([host.client]) {
                     self.apply(Input::ControlClosed { client, attempt: 0 });
                 }
-                let reaper = self.connect(None);
-                self.ask(reaper, Request::HostEnded { host: host.client });
-                self.heartbeat(reaper, None, true);
+                self.killed.push((host.client, self.now));
             }
             Step::Silence(name) => _ = self.hosts.remove(name),
             Step::Drain(host) => {
