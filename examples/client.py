@@ -70,14 +70,14 @@ def failure(error: bytes) -> RuntimeError:
 
 
 class Client:
-    """The task worker:INDEX. Construction returns once every task has joined."""
+    """The task JOB:INDEX. Construction returns once every task has joined."""
 
-    def __init__(self, address: str, index: int, token: str, run_id: str = "") -> None:
+    def __init__(self, address: str, index: int, token: str, run_id: str = "", job: str = "worker") -> None:
         host, _, port = address.rpartition(":")
         self.address = (host.strip("[]"), int(port))
         self.token = token.strip().encode()
         incarnation = secrets.token_bytes(8)
-        task = text("worker") + struct.pack(">I", index)
+        task = text(job) + struct.pack(">I", index)
         self.caller = text(run_id) + incarnation + PRESENT + task
         self.resume = ABSENT
         self.attempt = 0

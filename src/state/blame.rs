@@ -143,7 +143,10 @@ impl BlameOrder {
 
     fn is_any_silent(&mut self, context: Context<'_>, membership: &Membership) -> bool {
         if context.now >= self.silence.0 {
-            let is_silent = |client| context.sessions.is_silent(context.now, client);
+            let sessions = context.sessions;
+            // A process that dies with a response unread resets its connection, and does not close it.
+            let is_silent =
+                |client| sessions.is_silent(context.now, client) || !sessions.is_connected(client);
             self.silence = (
                 context.now + LOOK_INTERVAL / 4,
                 membership.members().into_iter().any(is_silent),

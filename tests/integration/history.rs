@@ -71,7 +71,8 @@ fn the_root_cause_outlasts_a_restart_and_a_watch_misses_nothing() {
             "preempted",
             "sync_point",
             "failed",
-            "formed"
+            "formed",
+            "resumed"
         ]
     );
     assert_eq!(status.history[0].message, "2 tasks joined on 2 hosts");

@@ -286,10 +286,11 @@ fn a_stop_reaches_the_tasks_with_its_root_cause() {
 
 #[test]
 fn a_relay_waits_for_its_coordinator_and_serves_the_next() {
-    let first = serve(tasks(1));
-    let address = first.address();
-    let proxy = Proxy::to(address);
-    drop(first);
+    // It refuses connections, and no other test can take its port.
+    let deaf = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    let loopback = std::net::SocketAddr::from(([127, 0, 0, 1], 0));
+    deaf.bind(&loopback.into()).unwrap();
+    let proxy = Proxy::to(deaf.local_addr().unwrap().as_socket().unwrap());
     let relay = relay_to(proxy.address);
     let early = Store::builder(relay.address())
         .connect_timeout(ms(1500))

@@ -20,6 +20,7 @@ const REPLACED: &str = "replaced";
 /// The one record of format 1's hosts, and the first of the kinds that replace it.
 const ALL_HOSTS: u8 = 18;
 const FIRST_OF_FORMAT_2: u8 = 20;
+const LAST_OF_HOSTS: u8 = 24;
 
 fn serve_in(scratch: &Scratch, name: &str, more: &str) -> (Running, SocketAddr) {
     let job = match name {
@@ -105,9 +106,9 @@ fn format_of(scratch: &Scratch) -> u8 {
 fn records_of_hosts(scratch: &Scratch) -> String {
     let database = Connection::open(scratch.path(DATABASE)).unwrap();
     let query = "SELECT kind || ' ' || hex(key) || ' ' || hex(fields) || char(10) FROM records \
-                 WHERE kind = ? OR kind >= ? ORDER BY kind, key";
+                 WHERE kind = ? OR kind BETWEEN ? AND ? ORDER BY kind, key";
     let mut query = database.prepare(query).unwrap();
-    let rows = query.query_map([ALL_HOSTS, FIRST_OF_FORMAT_2], |row| {
+    let rows = query.query_map([ALL_HOSTS, FIRST_OF_FORMAT_2, LAST_OF_HOSTS], |row| {
         row.get::<_, String>(0)
     });
     rows.unwrap().map(Result::unwrap).collect()

@@ -74,7 +74,7 @@ class Job:
         self.case.addCleanup(process.kill)
         return process
 
-    def add_tasks(self, tasks: list[tuple[int, str, str, str]]) -> subprocess.Popen[str]:
+    def add_tasks(self, tasks: list[tuple[int | str, str, str, str]]) -> subprocess.Popen[str]:
         process = self.start([*TASKS, "stand"], stdin=subprocess.PIPE)
         with process.stdin:
             json.dump(tasks, process.stdin)
@@ -497,7 +497,7 @@ class PageTest(unittest.TestCase):
     def test_a_root_cause_stays_selected_through_a_restart_and_the_next_choice_ends_a_copy(self) -> None:
         job = self.stuck_job()
         page = self.open(job)
-        page.get_by_role("button", name="worker:1 ").click()
+        page.get_by_role("button", name="worker:1 (").click()
         page.locator("#details li").select_text()
         page.get_by_role("button", name="worker:9 ").click()
         expect(page.locator("#details")).to_contain_text("host n2")
@@ -511,7 +511,8 @@ class PageTest(unittest.TestCase):
 
     def test_searches_arrows_and_losses_miss_nothing(self) -> None:
         job = Job(self, "serve --job evaluator_of_long_name=2 --job ps=2 --job worker=12 --recoverable worker")
-        job.add_tasks([(rank, "n", "barrier" if rank == 5 else "idle", "save") for rank in range(16)])
+        tasks = [*range(12), "ps:0", "ps:1", "evaluator_of_long_name:0", "evaluator_of_long_name:1"]
+        job.add_tasks([(task, "n", "barrier" if task == 1 else "idle", "save") for task in tasks])
         eventually(lambda: job.status()["phase"] == "running" and job.status()["parked_calls"] == 1)
         page = self.open(job)
         page.keyboard.press("Tab")

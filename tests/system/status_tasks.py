@@ -22,9 +22,10 @@ with open(os.environ["COORDINATOR_TOKEN_FILE"]) as file:
 client.TIMEOUT = (600_000_000).to_bytes(8, "big")
 
 
-def stand(rank: int, action: str, name: str) -> None:
+def stand(rank: int | str, action: str, name: str) -> None:
+    job, _, index = str(rank).rpartition(":")
     with suppress(OSError, RuntimeError):
-        task = client.Client(ADDRESS, rank, TOKEN)
+        task = client.Client(ADDRESS, int(index), TOKEN, job=job or "worker")
         if action == "barrier":
             task.round(name, client.BARRIER)
         elif action == "get":

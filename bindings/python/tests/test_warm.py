@@ -58,7 +58,7 @@ def children(pid: int) -> set[int]:
 
 class Job:
     def __init__(self, directory: Path) -> None:
-        self.directory, self.runs = directory, []
+        self.directory, self.runs, self.wrapper = directory, [], []
         base = directory / "base"
         self.packages = Path(sysconfig.get_path("purelib", "posix_user", {"userbase": base}))
         self.packages.mkdir(parents=True)
@@ -72,7 +72,7 @@ class Job:
         (self.directory / "train.py").write_text(SCRIPT.replace("= SETTING", f"= {setting}"))
 
     def start(self, options: str = "--address-file address", program: str = "train.py", host: str = "a") -> None:
-        command = [COORDINATOR, "run", "--warm", "-n", "1", "--max-restarts", "5", *options.split(), "--"]
+        command = [*self.wrapper, COORDINATOR, "run", "--warm", "-n", "1", "--max-restarts", "5", *options.split(), "--"]
         with (self.directory / "log").open("a") as log:
             variables = self.env | {"COORDINATOR_HOST": host}
             command += [sys.executable, *program.split(), "an argument"]
@@ -110,7 +110,8 @@ def job(tmp_path: Path) -> Iterator[Job]:
     for run in job.runs:
         run.kill()
         run.wait()
-    print((tmp_path / "log").read_text())
+    if job.runs:
+        print((tmp_path / "log").read_text())
 
 
 @pytest.mark.parametrize("program", ["train.py", "-u -m train"])
@@ -165,6 +166,25 @@ def test_a_standby_that_has_died_starts_cold(job: Job) -> None:
 
     job.start()
     job.assert_cold(job.restart(change=kill_standby), "a standby has died")
+
+
+def test_a_host_that_runs_short_of_memory_ends_its_standby(job: Job) -> None:
+    def leave_available(kibibytes: int) -> None:
+        with meminfo.open("r+") as file:
+            file.write(f"MemTotal: 10000000 kB\nMemAvailable: {kibibytes:8} kB\n")
+
+    def run_short() -> None:
+        leave_available(900_000)
+        job.await_warm()
+
+    meminfo = job.directory / "meminfo"
+    meminfo.touch()
+    leave_available(9_000_000)
+    job.wrapper = ["unshare", "-rm", "sh", "-c", 'mount --bind "$0" /proc/meminfo && exec "$@"', str(meminfo)]
+    if subprocess.run([*job.wrapper, "true"]).returncode != 0 and not os.environ.get("CI"):
+        pytest.skip("it needs a mount namespace")
+    job.start()
+    job.assert_cold(job.restart(change=run_short), "too little memory")
 
 
 def test_a_warm_start_that_fails_at_once_is_followed_by_a_cold_one(job: Job) -> None:

@@ -51,20 +51,20 @@ impl Frame {
 }
 
 /// The Python package installs it beside the command, in a directory that need not be on the path.
-fn program(own_program: &Path) -> PathBuf {
-    let beside = own_program.with_file_name("py-spy");
-    if beside.is_absolute() && beside.exists() {
-        beside
-    } else {
-        "py-spy".into()
-    }
+fn program(own_program: &Path) -> io::Result<PathBuf> {
+    let beside = Some(own_program.with_file_name("py-spy")).filter(|it| it.is_absolute());
+    let found = beside
+        .into_iter()
+        .chain(["py-spy".into()])
+        .find_map(|it| which::which(it).ok());
+    found.ok_or(io::ErrorKind::NotFound.into())
 }
 
 fn run(own_program: &Path, pid: u32) -> io::Result<String> {
     let (reader, writer) = UnixStream::pair()?;
     reader.set_read_timeout(Some(PATIENCE))?;
-    // The supervisor reaps every child.
-    let child = Command::new(program(own_program))
+    // The supervisor reaps every child. After a failed `exec`, `spawn` would miss its own and panic.
+    let child = Command::new(program(own_program)?)
         .args(["dump", "--nonblocking", "--json", "--pid", &pid.to_string()])
         .env_clear()
         .envs(env::var_os("PATH").map(|path| ("PATH", path)))

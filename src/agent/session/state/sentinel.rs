@@ -29,25 +29,37 @@ pub enum Sentinel {
 impl Session {
     /// Starts to open a sentinel on a thread of its own, if this is a task that has none.
     pub fn want_sentinel(self: &Arc<Self>) {
+        self.start_sentinel(|_| ());
+    }
+
+    /// Sends a heartbeat at a moment when tasks often die, and so first opens a sentinel. It does not block.
+    pub fn send_heartbeat_behind_sentinel(self: &Arc<Self>) {
+        if !self.start_sentinel(Session::send_heartbeat) {
+            self.send_heartbeat();
+        }
+    }
+
+    /// Returns whether a thread has been started, which calls `afterwards` however that goes.
+    fn start_sentinel(self: &Arc<Self>, afterwards: fn(&Session)) -> bool {
         let mut state = self.state.lock();
         if self.target.task.is_none() || !matches!(state.sentinel, Sentinel::Absent) {
-            return;
+            return false;
         }
         state.sentinel = Sentinel::Tried;
         drop(state);
         let session = self.clone();
         let open = move || {
-            let Some(stream) = session.open_sentinel() else {
-                return;
-            };
-            let mut state = session.state.lock();
-            if state.ended.is_none() {
-                state.sentinel = Sentinel::Open(stream);
+            if let Some(stream) = session.open_sentinel() {
+                let mut state = session.state.lock();
+                if state.ended.is_none() {
+                    state.sentinel = Sentinel::Open(stream);
+                }
             }
+            afterwards(&session);
         };
-        if let Err(error) = spawn("coord-sentinel", Some(SMALL_STACK), open) {
-            crate::logging::debug!("doing without a sentinel: {error}");
-        }
+        spawn("coord-sentinel", Some(SMALL_STACK), open)
+            .inspect_err(|error| crate::logging::debug!("doing without a sentinel: {error}"))
+            .is_ok()
     }
 
     fn open_sentinel(&self) -> Option<Arc<Stream>> {

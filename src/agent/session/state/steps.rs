@@ -1,5 +1,6 @@
 //! What a session does for its task's steps: sections, operations, preemption notices and sync points.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Session;
@@ -37,7 +38,13 @@ impl Session {
     }
 
     /// `group` is `owner`, or one of its transfers.
-    pub fn enter_operation(&self, owner: u64, group: u64, operation: &str, source: Option<u32>) {
+    pub fn enter_operation(
+        self: &Arc<Self>,
+        owner: u64,
+        group: u64,
+        operation: &str,
+        source: Option<u32>,
+    ) {
         let mut state = self.state.lock();
         let now = state.clock.read(self.started.elapsed());
         let is_first_ever = state.positions.is_unused();
@@ -48,7 +55,7 @@ impl Session {
         drop(state);
         // The account of lost time ends here.
         if is_first_ever {
-            self.send_heartbeat();
+            self.send_heartbeat_behind_sentinel();
         }
     }
 

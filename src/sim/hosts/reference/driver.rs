@@ -79,7 +79,9 @@ impl Driver {
             disk.begin_commit(&mut self.state, ());
             disk.land();
             let restored = disk.restore(self.config.clone(), &[], self.now);
-            let statuses = [&restored, &self.state].map(|it| it.hosts().unwrap().statuses());
+            let mut statuses = [&restored, &self.state].map(|it| it.hosts().unwrap().statuses());
+            // That time is not saved.
+            statuses.iter_mut().flatten().for_each(|it| it.since = None);
             ensure!(
                 Promise::Recovery,
                 statuses[0] == statuses[1],
