@@ -6,7 +6,7 @@
 
 With --tls it compares TLS with plain connections instead, and with --relays it measures large jobs.
 Each PYTHON is an interpreter that has that peer (jaxlib, torch); a peer that is not installed is skipped.
-As root, every measurement gets a network namespace of its own with only loopback.
+As root, every measurement gets a network namespace of its own with only loopback. The relayed join needs that.
 """
 
 import argparse
@@ -51,8 +51,13 @@ ROWS = [
     Row("get, relayed", "relayed-get", 1, "µs", (("tcpstore", 1),), peer_workload="get"),
     Row("server's time, 1,024", "server-time", 1024, "ms", (("tcpstore", 1), ("xla", 0))),
     Row("server's time, relayed", "relayed-server-time", 1024, "ms", (("tcpstore", 3),), peer_workload="server-time"),
+    Row("join, relayed", "relayed-join", 1024, "ms", (("tcpstore", 1),), peer_workload="join"),
+    Row("NCCL's start-up", "nccl-start", 1024, "ms", (("tcpstore", 10),)),
+    Row("gloo's start-up", "gloo-start", 1024, "ms", (("tcpstore", 10),)),
     Row("server's memory a task", "rss", 1024, "KiB", (("tcpstore", 0), ("xla", 0))),
 ]
+if os.geteuid() != 0:
+    ROWS = [row for row in ROWS if row.workload != "relayed-join"]
 GROWTH = [(name, 400, 4000) for name in ("join", "barrier", "subset", "timeout")] + [("get", 100_000, 1_000_000)]
 
 # Here the goal for "ours" is at most how many times slower than plain connections TLS may be.
@@ -65,7 +70,7 @@ TLS_ROWS = [
 
 # Real agents through real relays, as many as fit, and the generator at that size and beyond.
 LARGE_JOBS = [("relayed", 1024), ("generated", 1024), ("relayed", 6144), ("generated", 6144)]
-LARGE_JOBS += [("generated", 10_000), ("generated", 100_000)]
+LARGE_JOBS += [(name, tasks) for name in ("generated", "generated-start") for tasks in (16_384, 100_000)]
 
 Figures = dict[tuple[Row, str], list[float]]
 
@@ -159,9 +164,10 @@ def measure_large_jobs(load: str, runs: int) -> None:
         print(f"run {run + 1} of {runs}", file=sys.stderr)
         for job in LARGE_JOBS:
             for result in results(load, *job):
-                figures[f"{result['workload'].split(': ')[1]}, {result['unit']}"][job].append(result["value"])
+                kind, column = result["workload"].split(": ")
+                figures[f"{column}, {result['unit']}"][kind, result["tasks"]].append(result["value"])
     print(f"| Tasks | {' | '.join(figures)} |\n|{'---|' * (len(figures) + 1)}")
-    for job in LARGE_JOBS:
+    for job in figures["join, ms"]:
         cells = (shown(column[job]) if job in column else "" for column in figures.values())
         print(f"| {job[1]:,}, {job[0]} | {' | '.join(cells)} |")
 

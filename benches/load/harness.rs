@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Lines, Write};
 use std::ops::Range;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 use std::{env, fs};
 
@@ -17,6 +18,9 @@ const TOKEN: &str = "a token for measuring on loopback only";
 
 /// Whether every connection has TLS.
 pub static TLS: OnceLock<bool> = OnceLock::new();
+
+/// Whether the coordinator listens on the second address that `loopback-only` gives to loopback.
+pub static IS_ACROSS_HOSTS: AtomicBool = AtomicBool::new(false);
 
 fn has_tls() -> bool {
     TLS.get() == Some(&true)
@@ -160,12 +164,16 @@ impl Server {
     }
 
     pub fn logging_to(log: Stdio, prelude: &str, options: &str) -> Server {
-        Server::of_command(log, prelude, &format!("serve {options}"))
+        let ip = match IS_ACROSS_HOSTS.load(Relaxed) {
+            true => "192.0.2.1",
+            false => "127.0.0.1",
+        };
+        Server::of_command(log, prelude, &format!("serve {options} --bind {ip}:0"))
     }
 
     /// A relay in front of this.
     pub fn relay(&self) -> Server {
-        let command = format!("relay --address {}", self.address);
+        let command = format!("relay --address {} --bind 127.0.0.1:0", self.address);
         Server::of_command(Stdio::null(), "true", &command)
     }
 
@@ -176,9 +184,7 @@ impl Server {
 
     fn of_command(log: Stdio, prelude: &str, command: &str) -> Server {
         let tls = [("COORDINATOR_TLS", "1"), ("COORDINATOR_TOKEN", TOKEN)];
-        let script = format!(
-            "{prelude} && exec \"$0\" {command} --bind 127.0.0.1:0 --address-file /dev/stdout"
-        );
+        let script = format!("{prelude} && exec \"$0\" {command} --address-file /dev/stdout");
         let mut process = Process::start(
             Command::new("sh")
                 .args(["-c", &script, BINARY])

@@ -17,6 +17,7 @@ mod relayed;
 mod saved;
 mod soak;
 mod speed;
+mod startup;
 mod tasks;
 
 use std::process::ExitCode;
@@ -24,7 +25,7 @@ use std::process::ExitCode;
 /// The name, the default number, what it measures, and how.
 type Workload = (&'static str, usize, &'static str, fn(usize));
 
-const WORKLOADS: [Workload; 30] = [
+const WORKLOADS: [Workload; 34] = [
     (
         "append",
         1,
@@ -105,6 +106,30 @@ const WORKLOADS: [Workload; 30] = [
         1024,
         "the same through relays",
         relayed::server_time,
+    ),
+    (
+        "relayed-join",
+        1024,
+        "`join` through relays whose links have TLS; run it under loopback-only",
+        relayed::join,
+    ),
+    (
+        "nccl-start",
+        1024,
+        "the coordinator's processor time as NUMBER ranks read NCCL's ids",
+        startup::nccl,
+    ),
+    (
+        "gloo-start",
+        1024,
+        "the same as they read gloo's addresses",
+        startup::gloo,
+    ),
+    (
+        "generated-start",
+        100_000,
+        "NCCL's start-up, with a generator that speaks as the relays",
+        startup::generated,
     ),
     ("relayed-get", 1, "`get` through a relay", relayed::get),
     (

@@ -1,14 +1,15 @@
 //! Tasks that come through relays: real ones, and the generator's.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
 use crate::generator::{Generator, TASKS_PER_HOST};
-use crate::harness::{Process, Server, go, median, moments, now, prepare, report};
+use crate::harness::{IS_ACROSS_HOSTS, Process, Server, go, median, moments, now, prepare, report};
 use crate::speed::get_on;
 
 /// Sixteen hosts.
-const TASKS_PER_RACK: usize = 16 * TASKS_PER_HOST;
+pub const TASKS_PER_RACK: usize = 16 * TASKS_PER_HOST;
 const BARRIERS: usize = 20;
 const IDLE: Duration = Duration::from_secs(20);
 
@@ -21,12 +22,16 @@ fn tasks_per_link(tasks: usize) -> usize {
 }
 
 fn start(tasks: usize) -> Server {
-    Server::start_with("true", &format!("--tasks {tasks} --relayed"))
+    Server::start_with("true", &format!("--tasks {tasks}"))
 }
 
 /// The relays, and the processes of the tasks, which wait for [`go`].
-fn prepare_behind_relays(server: &Server, role: &str, tasks: usize) -> (Vec<Server>, Vec<Process>) {
-    let share = tasks_per_link(tasks);
+pub fn prepare_behind_relays(
+    server: &Server,
+    role: &str,
+    tasks: usize,
+    share: usize,
+) -> (Vec<Server>, Vec<Process>) {
     assert!(tasks.is_multiple_of(share), "each relay takes {share}");
     let relays = Vec::from_iter((0..tasks / share).map(|_| server.relay()));
     let relays_per_process = relays.len().div_ceil(tasks.div_ceil(2000).max(2));
@@ -45,9 +50,25 @@ pub fn get(_: usize) {
     report("relayed-get", 1, get_on(&server.relay(), 1), "us");
 }
 
+/// As across hosts: all have a token, and the links have TLS because they do not go to 127.0.0.1.
+pub fn join(tasks: usize) {
+    IS_ACROSS_HOSTS.store(true, Relaxed);
+    let server = start(tasks);
+    let (_relays, mut processes) = prepare_behind_relays(&server, "join", tasks, TASKS_PER_HOST);
+    go(&mut processes);
+    let moments = moments(&mut processes);
+    report(
+        "relayed-join",
+        tasks,
+        moments[1].last - moments[0].first,
+        "ms",
+    );
+}
+
 pub fn server_time(tasks: usize) {
     let server = start(tasks);
-    let (_relays, mut processes) = prepare_behind_relays(&server, &server.timing_role(), tasks);
+    let (_relays, mut processes) =
+        prepare_behind_relays(&server, &server.timing_role(), tasks, tasks_per_link(tasks));
     go(&mut processes);
     let time = moments(&mut processes)[0].last;
     report("relayed-server-time", tasks, time, "ms");
@@ -66,7 +87,8 @@ fn report_idle(name: &str, server: &Server, tasks: usize, idle: impl FnOnce()) {
 
 pub fn real(tasks: usize) {
     let server = start(tasks);
-    let (_relays, mut processes) = prepare_behind_relays(&server, &server.timing_role(), tasks);
+    let (_relays, mut processes) =
+        prepare_behind_relays(&server, &server.timing_role(), tasks, tasks_per_link(tasks));
     go(&mut processes);
     let moments = moments(&mut processes);
     let join = moments[2].last - moments[1].first;

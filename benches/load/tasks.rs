@@ -9,6 +9,7 @@ use coordination_service::{Agent, Code, Reduction, Result};
 
 use crate::fork::count_in_child;
 use crate::harness::{TIMEOUT, agent, now, processor_time};
+use crate::startup;
 
 /// Long enough for 4,000 tasks to arrive before it ends.
 pub const BARRIER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -72,8 +73,13 @@ fn churn(agent: &Agent, address: &str) -> Result<()> {
 }
 
 fn play(role: &str, agent: &Agent, address: &str, began: f64) -> Result<Vec<f64>> {
-    if let Some(pid) = role.strip_prefix("server-time ") {
-        return time_server(agent, pid.parse().unwrap(), began);
+    match role
+        .split_once(' ')
+        .map(|(work, pid)| (work, pid.parse().unwrap()))
+    {
+        Some(("server-time", server)) => return time_server(agent, server, began),
+        Some((pattern, server)) => return startup::play(pattern, agent, server),
+        None => {}
     }
     let joined = now();
     let rank = agent.rank();

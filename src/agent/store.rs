@@ -12,7 +12,7 @@ use super::session::{Call, Response, unexpected};
 use super::watch::{Watch, WatchEvent, changes};
 use crate::error::{Code, Result};
 use crate::protocol::key::{normalise, normalise_key};
-use crate::protocol::{QueueOutlook, Reply, Request, WriteMode, split_payload};
+use crate::protocol::{KeyList, QueueOutlook, Reply, Request, WriteMode, split_payload};
 use crate::sys::host_name;
 
 /// The coordinator's keys and queues. Every call is linearizable, and is applied once across cut connections.
@@ -59,7 +59,7 @@ impl Store {
         Ok([&*self.scope, &key].concat())
     }
 
-    fn each_key(&self, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<String>> {
+    fn each_key(&self, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Result<KeyList> {
         keys.into_iter().map(|key| self.key(key)).collect()
     }
 
@@ -138,6 +138,12 @@ impl Store {
         let (keys, timeout) = (self.each_key(keys)?, Some(Duration::MAX));
         let mut call = self.call(Duration::MAX)?;
         parts(call.wait(Request::KeysOrQueues { keys, timeout }, &[])?)
+    }
+
+    /// Whether it reaches the coordinator through a relay.
+    pub(crate) fn is_relayed(&self) -> Result<bool> {
+        let session = self.sessions.session(self.sessions.request_timeout)?;
+        Ok(session.params().is_relay)
     }
 
     /// Whether that would need no wait.

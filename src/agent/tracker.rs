@@ -100,8 +100,8 @@ impl Tracker {
     }
 
     /// A forked child has none.
-    fn session(&self) -> Option<&Session> {
-        self.session.as_deref().filter(|_| !self.owner.is_another())
+    fn session(&self) -> Option<&Arc<Session>> {
+        self.session.as_ref().filter(|_| !self.owner.is_another())
     }
 
     fn transfers(&self, from: u32, to: u32) -> u64 {

@@ -44,6 +44,8 @@ struct Unidentified {
 struct Listening {
     listener: Listed<TcpListener>,
     closed: AtomicBool,
+    /// A relay has come, so the tasks that were expected need no threads.
+    has_relays: AtomicBool,
     /// By serial number, so the oldest is first.
     unidentified: Mutex<BTreeMap<u64, Unidentified>>,
     /// The serial numbers of threads that have ended. It holds at most one for each thread.
@@ -65,6 +67,11 @@ impl Incoming {
             .lock()
             .remove(&self.serial)
             .is_some()
+    }
+
+    /// Says that it is a lane of a relay's link.
+    pub fn note_relay(&self) {
+        self.shared.has_relays.store(true, SeqCst);
     }
 }
 
@@ -123,6 +130,7 @@ impl Acceptor {
         let shared = Arc::new(Listening {
             listener: Listed::new(listener),
             closed: false.into(),
+            has_relays: false.into(),
             unidentified: Mutex::default(),
             finished: sender,
         });
@@ -220,6 +228,10 @@ impl Loop {
                 break;
             }
             self.threads.reap(None);
+            if self.shared.has_relays.load(SeqCst) {
+                spares_due = 0;
+                self.end_spares();
+            }
             match self.shared.listener.accept() {
                 Ok((socket, peer)) => {
                     if self.spares.is_empty() {
@@ -242,16 +254,15 @@ impl Loop {
                 Err(error) => self.ran_out(&format!("cannot accept a connection: {error}")),
             }
         }
+        self.end_spares();
+        self.threads
+    }
+
+    fn end_spares(&mut self) {
         // All are woken before any is joined.
-        let spares: Vec<_> = self
-            .spares
-            .into_iter()
-            .map(|spare| spare.give(None))
-            .collect();
-        for thread in spares {
+        for thread in Vec::from_iter(self.spares.drain(..).map(|spare| spare.give(None))) {
             let _ = thread.join();
         }
-        self.threads
     }
 
     /// Gives a new connection a thread, or turns it away.

@@ -11,7 +11,7 @@ use super::throttle::Throttle;
 use crate::budget::{Budget, Payload};
 use crate::error::{Error, Result};
 use crate::protocol::link::{Caller, ConnectionId, Control, Up};
-use crate::protocol::{Heartbeat, Hello, Request, SessionParams};
+use crate::protocol::{Heartbeat, Hello, KeyLists, Request, SessionParams};
 use crate::state::Answer;
 
 /// Who may connect, and what they may send.
@@ -20,6 +20,7 @@ pub struct Front {
     pub handshake_timeout: Duration,
     pub handshake_bytes: usize,
     pub budget: Arc<Budget>,
+    pub lists: KeyLists,
     pub log: Throttle,
 }
 

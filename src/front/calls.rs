@@ -81,7 +81,7 @@ fn next_request(
         silent_since: None,
     };
     frames.await_frame(&mut source)?;
-    let received = receive(&backend.front().budget, params, frames, &mut source);
+    let received = receive(backend.front(), params, frames, &mut source);
     if let Err(error) = &received
         && error.kind() == ErrorKind::InvalidData
     {

@@ -19,7 +19,7 @@ const THREAD_BYTES: u64 = SMALL_STACK as u64 + (96 << 10);
 /// Beyond the tasks' own: the least room for operators' commands, and for handshakes.
 const SPARE: usize = 4;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Capacity {
     /// How many connections fit in all.
     total: usize,
@@ -27,6 +27,8 @@ pub struct Capacity {
     reserved: usize,
     /// How many handshakes may come at once, as when a generation starts.
     burst: usize,
+    /// Why the tasks do not all fit without relays, if they do not.
+    pub shortage: Option<String>,
 }
 
 /// A bound on the number of connections, and how to lift it.
@@ -99,7 +101,7 @@ impl Capacity {
         if total < need as u64 {
             return Err(error!(
                 ResourceExhausted,
-                "{tasks} tasks need {need} connections, but only {total} fit: {advice}; or have them come through relays (--relayed)"
+                "{tasks} tasks need {need} connections, but only {total} fit: {advice}"
             ));
         }
         threads::check(tasks)?;
@@ -107,6 +109,7 @@ impl Capacity {
             total: usize::try_from(total).unwrap_or(usize::MAX),
             reserved: 2 * tasks,
             burst: 2 * tasks,
+            shortage: None,
         })
     }
 

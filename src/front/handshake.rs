@@ -151,6 +151,9 @@ fn shake_hands(
     if hello.role() != Role::Sentinel && !incoming.identify() {
         return Ok(None);
     }
+    if hello.is_for_link() {
+        incoming.note_relay();
+    }
     welcome(backend, connection, &hello, own_proof).map(Some)
 }
 

@@ -4,6 +4,7 @@
 use std::io::{self, ErrorKind, Read};
 use std::sync::Arc;
 
+use super::backend::Front;
 use crate::budget::{Budget, Charge, Payload, Purpose};
 use crate::error::Result;
 use crate::limits::{BULKY_BYTES, FIELD_BYTES, FRAME_BYTES, check_value};
@@ -23,7 +24,7 @@ pub struct Received {
 
 /// Reads one frame whole. A payload that is refused is skipped, so the connection stays usable.
 pub fn receive(
-    budget: &Arc<Budget>,
+    Front { budget, lists, .. }: &Front,
     params: &SessionParams,
     frames: &mut FrameReader,
     source: &mut impl Read,
@@ -36,7 +37,12 @@ pub fn receive(
         ));
     }
     let mut decoding = budget.open();
-    let request = read_fields(frames, source, fields, &mut decoding)?;
+    let mut request = read_fields(frames, source, fields, &mut decoding)?;
+    if let Ok((_, request)) = &mut request
+        && let Some(keys) = request.keys_mut()
+    {
+        lists.intern(keys);
+    }
     let payload = match check_value(length, params.value_bytes) {
         Ok(()) => read_payload(frames, source, length, budget)?,
         Err(refusal) => {

@@ -64,6 +64,14 @@ impl Registry {
         Some(if slot.is_some() { calls } else { control })
     }
 
+    /// Makes the tasks' reserved places free for all. With relays, most tasks never take theirs.
+    pub fn end_reservations(&mut self) {
+        for held in std::mem::take(&mut self.by_task).into_iter().flatten() {
+            self.shared_limit += 1;
+            self.shared_in_use += usize::from(held > 0);
+        }
+    }
+
     pub fn check_room(&mut self, hello: &Hello, rank: Option<u32>) -> Result<()> {
         if let Some(present) = self.attached.get(&(hello.client, hello.slot)) {
             if present.attempt >= hello.attempt {

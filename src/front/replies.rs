@@ -1,11 +1,11 @@
 //! Where the reply to each waiting call goes, and the mailbox at which a parked thread gets it.
 
-use std::collections::HashMap;
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use parking_lot::{Condvar, Mutex};
 
 use crate::protocol::link::Caller;

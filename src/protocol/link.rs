@@ -17,6 +17,8 @@ pub const MESSAGE_BYTES: usize = 32 << 20;
 pub const MOST_CLIENTS: usize = 1024;
 /// How many large values the lower end of a link remembers.
 pub const PLACES: usize = 4;
+/// How many lists of keys the upper end remembers, and how many answers to lists the lower end does.
+pub const LIST_PLACES: usize = 16;
 
 impl Hello {
     pub fn is_for_link(&self) -> bool {
@@ -81,6 +83,12 @@ pub enum Up {
         callers: Vec<Caller>,
         refusal: Option<Error>,
     },
+    /// They all sent the read in the next frame, whose list of keys is to be kept in this place. An empty
+    /// list stands for the one that is there.
+    Reads {
+        callers: Vec<Caller>,
+        place: u8,
+    },
     /// A control connection has ended: by the client's orderly close, or in some other way.
     Ended {
         control: Control,
@@ -101,6 +109,7 @@ choice!(Up, "message of a relay":
     0x64 => Requests { callers, refusal },
     0x65 => Ended { control, was_closed },
     0x66 => Lost { host, silence, controls },
+    0x67 => Reads { callers, place },
 );
 
 /// A relay's own request, which follows a `Requests` with no callers. An upper end that does not know it
@@ -109,13 +118,15 @@ choice!(Up, "message of a relay":
 pub enum OwnRequest {
     /// The relay is on the upper end's host, and other hosts reach that at this address.
     ReachedAt { ip: IpAddr },
+    /// The relay can keep lists and their answers, and has forgotten the lists so far.
+    KeepLists,
 }
-choice!(OwnRequest, "request of a relay": 0x6f => ReachedAt { ip });
+choice!(OwnRequest, "request of a relay": 0x6e => KeepLists, 0x6f => ReachedAt { ip });
 
 /// To a relay.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Down {
-    /// A sign of life. On the bulk lane, it also empties the places.
+    /// A sign of life. On the bulk lane, it also empties the places of values.
     Pong,
     /// The coordinator is alive, though it cannot answer heartbeats just now.
     Busy,
@@ -139,6 +150,8 @@ pub enum Down {
     },
     /// The client's connections through this link are no longer served.
     Dismiss { client: u64 },
+    /// The upper end can keep lists, and the relay is to forget all that it has sent and all their answers.
+    ForgetLists,
 }
 choice!(Down, "message to a relay":
     0x70 => Pong,
@@ -148,6 +161,7 @@ choice!(Down, "message to a relay":
     0x74 => Responses { clients, response },
     0x75 => Replies { callers, source },
     0x76 => Dismiss { client },
+    0x77 => ForgetLists,
 );
 
 /// Where a relay finds a reply.

@@ -6,6 +6,7 @@ mod control;
 mod fingerprint;
 mod frame;
 mod handshake;
+mod key_list;
 mod reply;
 mod request;
 
@@ -29,6 +30,7 @@ pub use frame::{
 pub use handshake::{
     Handshake, Hello, Role, SENTINEL_ATTEMPT, SessionParams, VERSION, check_versions,
 };
+pub use key_list::{KeyList, KeyLists};
 pub use reply::{Change, Joined, LateJoin, LiveSet, LockHolder, Reply, split_payload};
 pub use request::{
     ClosingStage, Element, Operation, QueueOutlook, Reduction, Request, Scope, WriteMode,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::codec::choice;
 use super::hosts::{JobIdentity, Offer, Report};
+use super::key_list::KeyList;
 use crate::cluster::layout::Layout;
 use crate::cluster::ranks::RankSet;
 use crate::cluster::task::TaskId;
@@ -77,7 +78,7 @@ pub enum Request {
         expected: Option<u32>,
     },
     GetMany {
-        keys: Vec<String>,
+        keys: KeyList,
         timeout: Duration,
     },
     SetMany {
@@ -109,13 +110,13 @@ pub enum Request {
     },
     /// Whether all the keys are present. With a timeout, it waits until they are.
     Contains {
-        keys: Vec<String>,
+        keys: KeyList,
         timeout: Option<Duration>,
     },
     /// As `GetMany`, or without a timeout as `Contains`. But a key also counts as present, with an
     /// empty value, while the queue of that name has an item.
     KeysOrQueues {
-        keys: Vec<String>,
+        keys: KeyList,
         timeout: Option<Duration>,
     },
     ListKeys {
@@ -275,6 +276,23 @@ impl Request {
                 ip,
                 jobs,
             },
+        }
+    }
+
+    /// The keys of a read that lists several.
+    pub fn keys(&self) -> Option<&KeyList> {
+        use Request::*;
+        match self {
+            GetMany { keys, .. } | Contains { keys, .. } | KeysOrQueues { keys, .. } => Some(keys),
+            _ => None,
+        }
+    }
+
+    pub fn keys_mut(&mut self) -> Option<&mut KeyList> {
+        use Request::*;
+        match self {
+            GetMany { keys, .. } | Contains { keys, .. } | KeysOrQueues { keys, .. } => Some(keys),
+            _ => None,
         }
     }
 

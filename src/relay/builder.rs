@@ -114,6 +114,7 @@ impl RelayBuilder {
             handshake_timeout: HANDSHAKE_TIMEOUT,
             handshake_bytes: limits.handshake_bytes as usize,
             budget,
+            lists: Default::default(),
             log: Default::default(),
         };
         let shared = Shared::new(front, target, self.host_name, capacity.shared());

@@ -1,4 +1,4 @@
-//! Which requests can be coalesced: those of one round, or for one key, go up as one message.
+//! Which requests can be coalesced: those of one round, or for the same keys, go up as one message.
 //!
 //! This only decides whether a request is held back for a moment, so a wrong count costs no more than that.
 
@@ -55,7 +55,7 @@ impl Coalescer {
     /// Notes a request that is going up. Returns whether it may wait for its equals.
     ///
     /// An arrival may until the relay's last member has come, since the round cannot pass before. A get may
-    /// while another of the same key is on its way.
+    /// while another of the same keys is on its way.
     pub fn add_request(&mut self, callers: &[Caller], request: &Request) -> bool {
         for caller in callers {
             self.remove_call((caller.client, caller.slot));
@@ -73,7 +73,10 @@ impl Coalescer {
                 ..
             } => (hash((scope, name, members)), Some(members)),
             Request::Get { key, .. } | Request::TryGet { key } => (hash(key), None),
-            _ => return false,
+            _ => match request.keys() {
+                Some(keys) => (hash(keys), None),
+                None => return false,
+            },
         };
         let gathering = self.subjects.entry(subject).or_insert_with(|| Gathering {
             waiting: 0,

@@ -7,6 +7,7 @@ pub(crate) mod batch;
 mod builder;
 mod coalesce;
 mod downstream;
+mod lists;
 mod outage;
 mod receive;
 mod replies;
@@ -43,7 +44,7 @@ const LAST_WORDS: Duration = Duration::from_millis(250);
 /// ```
 /// use coordination_service::{Agent, Coordinator, Relay, Store};
 ///
-/// let coordinator = Coordinator::builder().tasks(1).relayed(true).bind("127.0.0.1:0")?;
+/// let coordinator = Coordinator::builder().tasks(1).bind("127.0.0.1:0")?;
 /// let relay = Relay::builder(Store::builder(coordinator.address())).bind("127.0.0.1:0")?;
 /// Agent::builder(relay.address(), 0).connect()?.shutdown()?;
 /// coordinator.wait()?;

@@ -43,7 +43,14 @@ fn read_messages(
     loop {
         let (callers, answer) = match frames.message(source, MESSAGE_BYTES)? {
             Down::Pong => {
-                replies.empty_places();
+                replies.forget_values();
+                continue;
+            }
+            Down::ForgetLists => {
+                replies.forget_answers();
+                if let Some(uplink) = &mut shared.core.lock().uplink {
+                    uplink.lists.restart();
+                }
                 continue;
             }
             Down::Replies {
@@ -76,6 +83,10 @@ fn hand_out_reply(shared: &Shared, callers: Vec<Caller>, answer: Answer) {
     let Some(uplink) = &mut core.uplink else {
         return;
     };
+    if let Reply::Parts { .. } = answer.reply() {
+        // The lane's reader may have kept it.
+        uplink.lists.note_use(shared.now());
+    }
     let answer = seen_from(uplink.own_ip, answer);
     let mut own = AddressedReplies::default();
     let mut links = Vec::new();
@@ -152,7 +163,7 @@ fn take_own(shared: &Shared, core: &mut Core, message: Down) {
                 connection.retire();
             }
         }
-        Down::Pong | Down::Busy | Down::Replies { .. } => {}
+        Down::Pong | Down::Busy | Down::Replies { .. } | Down::ForgetLists => {}
     }
 }
 

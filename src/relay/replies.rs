@@ -8,7 +8,7 @@ use super::shared::Shared;
 use crate::budget::{Payload, Purpose};
 use crate::error::{Result, error};
 use crate::limits::{FRAME_BYTES, heartbeat_interval};
-use crate::protocol::link::{PLACES, Source};
+use crate::protocol::link::{LIST_PLACES, PLACES, Source};
 use crate::protocol::{CHECK_STEP, FrameReader};
 use crate::state::Answer;
 use crate::text::{Printable, show_size};
@@ -20,8 +20,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
 pub struct ReplyReader<'a> {
     shared: &'a Shared,
-    /// The large values that the upper end may name in place of sending them again.
-    places: [Option<Answer>; PLACES],
+    /// The large values, and then the answers to lists, that the upper end may name in place of sending them again.
+    places: [Option<Answer>; PLACES + LIST_PLACES],
     /// How long the lane may go unread.
     patience: Duration,
 }
@@ -35,8 +35,12 @@ impl ReplyReader<'_> {
         }
     }
 
-    pub fn empty_places(&mut self) {
-        self.places = Default::default();
+    pub fn forget_values(&mut self) {
+        self.places[..PLACES].fill(None);
+    }
+
+    pub fn forget_answers(&mut self) {
+        self.places[PLACES..].fill(None);
     }
 
     /// The reply, or a refusal if it does not fit. The error is the lane's.
@@ -125,7 +129,7 @@ impl ReplyReader<'_> {
         let deadline = Deadline::after(self.patience);
         // A buffer that grows may be copied.
         while budget.admit(2 * length as u64, Purpose::Arriving).is_err() {
-            self.empty_places();
+            self.places.fill(None);
             if budget.used() <= CHECK_STEP as u64 || deadline.has_passed() {
                 return;
             }

@@ -122,7 +122,7 @@ impl Router {
                 strangers.clear();
                 self.report_loss(now, host, silence, controls);
             }
-            Up::Name { .. } | Up::Ping | Up::Requests { .. } => {}
+            Up::Name { .. } | Up::Ping | Up::Requests { .. } | Up::Reads { .. } => {}
         }
         strangers
     }
@@ -258,7 +258,7 @@ impl Router {
                     routed.push((peer, Down::Responses { clients, response }));
                 }
             }
-            Down::Pong | Down::Replies { .. } => {}
+            Down::Pong | Down::Replies { .. } | Down::ForgetLists => {}
         }
         routed
     }

@@ -9,6 +9,7 @@ use crossbeam_channel::Sender;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::batch::Upward;
+use super::lists::SentLists;
 use super::outage::Outage;
 use super::router::Router;
 use crate::agent::session::Target;
@@ -73,7 +74,16 @@ pub struct Uplink {
     /// The address at which the upstream was last told that this host is reached.
     pub told_ip: Option<IpAddr>,
     pub router: Router,
+    pub lists: SentLists,
     pub pings: u64,
+}
+
+pub fn post_own_request(lane: &Lane, request: OwnRequest) {
+    let nobodys = Up::Requests {
+        callers: Vec::new(),
+        refusal: None,
+    };
+    lane.post().message(&nobodys).message(&(0u64, request));
 }
 
 impl Uplink {
@@ -83,16 +93,11 @@ impl Uplink {
         if let (None, Some(ip)) = (self.own_ip, ip)
             && self.told_ip.replace(ip) != Some(ip)
         {
-            let nobodys = Up::Requests {
-                callers: Vec::new(),
-                refusal: None,
-            };
-            let request = (0u64, OwnRequest::ReachedAt { ip });
-            self.main.post().message(&nobodys).message(&request);
+            post_own_request(&self.main, OwnRequest::ReachedAt { ip });
         }
     }
 
-    fn post(&mut self, upward: Upward, budget: &Arc<Budget>) {
+    fn post(&mut self, now: Time, upward: Upward, budget: &Arc<Budget>) {
         match upward {
             Upward::Message(message) => {
                 if message == Up::Ping {
@@ -100,14 +105,25 @@ impl Uplink {
                     if self.pings.is_multiple_of(PINGS_PER_BULK_PING) {
                         self.bulk.post().message(&message);
                     }
+                    if self.lists.expire(now) {
+                        post_own_request(&self.bulk, OwnRequest::KeepLists);
+                    }
                 }
                 self.main.post().message(&message);
             }
             Upward::Requests {
                 callers,
-                request,
+                mut request,
                 payload,
             } => {
+                if let Ok(None) = payload
+                    && let Some(place) = self.lists.place(now, &mut request)
+                {
+                    // Only on one lane do both ends see the lists in one order.
+                    let head = Payload::new(frame_head(&(0u64, request), 0), budget);
+                    let reads = Up::Reads { callers, place };
+                    return self.bulk.post().message(&reads).frame(head, None);
+                }
                 let (refusal, payload) = match payload {
                     Ok(payload) => (None, payload),
                     Err(refusal) => (Some(refusal), None),
@@ -177,10 +193,11 @@ impl Shared {
         else {
             return;
         };
-        let due = uplink.router.take_due(self.now());
+        let now = self.now();
+        let due = uplink.router.take_due(now);
         let lanes = (!due.is_empty()).then(|| [uplink.main.clone(), uplink.bulk.clone()]);
         for upward in due {
-            uplink.post(upward, &self.front.budget);
+            uplink.post(now, upward, &self.front.budget);
         }
         let is_sooner = uplink.router.next_due() < *next_wakeup;
         *next_wakeup = uplink.router.next_due().min(*next_wakeup);

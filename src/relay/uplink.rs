@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 use super::outage::Outage;
 use super::receive::read_lane;
 use super::router::Router;
-use super::shared::{Shared, Uplink};
+use super::shared::{Shared, Uplink, post_own_request};
 use crate::agent::session::{
     Backoff, Connection, DialError, Patience, dial, resolve, take_first_to_answer,
 };
@@ -20,7 +20,7 @@ use crate::front::link::{Lane, time_to_finish};
 use crate::limits::{HEARTBEAT_TIMEOUT, heartbeat_interval, link_timeout};
 use crate::logging;
 use crate::protocol::SessionParams;
-use crate::protocol::link::{BULK_LANE, MAIN_LANE, Up};
+use crate::protocol::link::{BULK_LANE, MAIN_LANE, OwnRequest, Up};
 use crate::text::{clip, show_duration};
 use crate::transport::deadline::Deadline;
 use crate::transport::fork::random;
@@ -87,6 +87,7 @@ fn serve(shared: &Shared, opened: Opened) -> io::Error {
     let time_to_finish = time_to_finish(&params);
     let host = shared.host_name.clone();
     main.post().message(&Up::Name { host });
+    post_own_request(&bulk, OwnRequest::KeepLists);
 
     let mut core = shared.core.lock();
     if core.stopped {
@@ -106,6 +107,7 @@ fn serve(shared: &Shared, opened: Opened) -> io::Error {
         bulk: bulk.clone(),
         router: Router::new(shared.now(), timeout),
         params,
+        lists: Default::default(),
         pings: 0,
     });
     shared.release(core);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::effects::Effects;
 use super::shared::{Core, Shared};
-use crate::error::Result;
+use crate::error::{Code, Result, error};
 use crate::front::connection::Connection;
 use crate::front::link::LinkId;
 use crate::protocol::{Hello, Role, SessionParams};
@@ -40,7 +40,16 @@ impl Shared {
         let rank = core.state.config().check_hello(hello)?;
         let is_sentinel = hello.role() == Role::Sentinel;
         if matches!(route, Route::Direct(_)) && !is_sentinel {
-            core.registry.check_room(hello, rank)?;
+            let room = core.registry.check_room(hello, rank);
+            room.map_err(
+                |refusal| match (&self.capacity.shortage, rank, refusal.code()) {
+                    // A task would try again until its timeout.
+                    (Some(shortage), Some(_), Code::ResourceExhausted) => {
+                        error!(FailedPrecondition, "{shortage}")
+                    }
+                    _ => refusal,
+                },
+            )?;
         }
         let input = Input::Attach {
             hello: hello.clone(),

@@ -106,8 +106,8 @@ impl CoordinatorBuilder {
         }
     }
 
-    /// Says that the tasks come through [relays](crate::Relay), so that no connections are set aside for them.
-    /// Only then can there be more tasks than this process has room for threads.
+    /// Says that the tasks come through [relays](crate::Relay), so that no threads are started for them.
+    /// Otherwise those threads end when the first relay comes.
     pub fn relayed(self, relayed: bool) -> Self {
         Self { relayed, ..self }
     }
@@ -316,10 +316,22 @@ impl CoordinatorBuilder {
         let listener = open(&gate.check_for_network())?;
         gate.warn_if_open(listener.local_addr()?);
         let encrypts = gate.may_encrypt(listener.local_addr()?);
-        let mut capacity = Capacity::of_this_process(&config.limits, tasks, encrypts)?;
-        if config.hosts.as_ref().is_some_and(|it| !it.is_standalone) || self.relayed {
+        let may_have_relays = config.hosts.as_ref().is_none_or(|it| !it.is_standalone);
+        let (mut capacity, shortage) =
+            match Capacity::of_this_process(&config.limits, tasks, encrypts) {
+                Err(shortage) if may_have_relays && tasks > 0 => {
+                    let capacity = Capacity::of_this_process(&config.limits, 0, encrypts)?;
+                    let shortage =
+                        format!("{}; or have them come through relays", shortage.message());
+                    crate::logging::warn!("{shortage}");
+                    (capacity, Some(shortage))
+                }
+                capacity => (capacity?, None),
+            };
+        if may_have_relays && (config.hosts.is_some() || self.relayed || shortage.is_some()) {
             capacity.expect_any_number();
         }
+        capacity.shortage = shortage;
         let http = match self.http {
             Some(address) => Some(bind(
                 &Address::parse(&address)?,

@@ -1,4 +1,4 @@
-//! What comes to the coordinator by a link. The rules get the same inputs as from clients' own connections.
+//! What comes to the coordinator by a link. Each message is one input to the rules.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,8 +11,8 @@ use crate::error::Result;
 use crate::front::handshake::is_routine;
 use crate::front::link::Link;
 use crate::protocol::link::{Caller, Control, Down, Up, add_response};
-use crate::protocol::{Hello, Request};
-use crate::state::{ClientId, Input};
+use crate::protocol::{Heartbeat, Hello, Request};
+use crate::state::{ClientId, Input, Response};
 
 pub fn take_message(shared: &Shared, link: &Arc<Link>, message: Up) {
     let mut core = shared.lock_for_client(|| link.keep_alive());
@@ -24,17 +24,7 @@ pub fn take_message(shared: &Shared, link: &Arc<Link>, message: Up) {
         Up::Attach { hello } => attach(shared, &mut core, link, hello, &mut effects),
         Up::Heartbeats {
             senders, heartbeat, ..
-        } => {
-            let mut responses = Vec::new();
-            for sender in senders {
-                if !dismiss_if_stranger(&core, link, sender.client) {
-                    let response = shared.hear(&mut core, sender, heartbeat.clone(), &mut effects);
-                    add_response(&mut responses, sender.client, response);
-                }
-            }
-            // Before the effects, so that a goodbye is answered before its client is dismissed.
-            responses.iter().for_each(|message| link.post(message));
-        }
+        } => hear(shared, &mut core, link, senders, heartbeat, &mut effects),
         Up::Ended {
             control: Control { client, attempt },
             was_closed,
@@ -65,9 +55,36 @@ pub fn take_message(shared: &Shared, link: &Arc<Link>, message: Up) {
             );
             shared.address(&mut core, output, &mut effects);
         }
-        Up::Name { .. } | Up::Ping | Up::Requests { .. } => {}
+        Up::Name { .. } | Up::Ping | Up::Requests { .. } | Up::Reads { .. } => {}
     }
     shared.release(core, effects);
+}
+
+fn hear(
+    shared: &Shared,
+    core: &mut Core,
+    link: &Link,
+    mut senders: Vec<Control>,
+    heartbeat: Heartbeat,
+    effects: &mut Effects,
+) {
+    senders.retain(|sender| !dismiss_if_stranger(core, link, sender.client));
+    let is_goodbye = heartbeat.goodbye.is_some();
+    let clients = Vec::from_iter(senders.iter().map(|sender| sender.client));
+    let output = shared.step(core, Input::Heartbeats { senders, heartbeat });
+    let Some(Response::Heartbeats(responses)) = shared.address(core, output, effects) else {
+        unreachable!("the rules answer every heartbeat");
+    };
+    let mut messages = Vec::new();
+    for (client, response) in clients.into_iter().zip(responses) {
+        add_response(
+            &mut messages,
+            client,
+            core.without_unsaved_news(response, is_goodbye),
+        );
+    }
+    // Before the effects, so that a goodbye is answered before its client is dismissed.
+    messages.iter().for_each(|message| link.post(message));
 }
 
 /// Dismisses a client that does not come by this link, and returns whether it did.
@@ -120,7 +137,7 @@ fn attach(shared: &Shared, core: &mut Core, link: &Arc<Link>, hello: Hello, effe
 pub fn take_requests(
     shared: &Shared,
     link: &Arc<Link>,
-    callers: Vec<Caller>,
+    mut callers: Vec<Caller>,
     request: Request,
     payload: Result<Payload>,
 ) {
@@ -132,29 +149,18 @@ pub fn take_requests(
     let turn = (request.is_bulk()).then(|| shared.bulk_gate.enter(timeout, keep_alive));
     let mut core = shared.lock_for_client(|| link.keep_alive());
     let mut effects = Effects::default();
-    // Only a lone caller has a payload.
-    let empty = payload.as_ref().map(drop).map_err(Clone::clone);
-    let empty = || {
-        empty
-            .clone()
-            .map(|()| Payload::new(Vec::new(), &shared.front.budget))
-    };
-    let mut payload = Some(payload);
-    let ask_all = || {
-        for caller in callers {
-            // A request that was given up can arrive after its slot's next, which took the other lane.
-            let is_overtaken = core.routes.awaited(caller.into()) > Some(caller.sequence);
-            if is_overtaken || dismiss_if_stranger(&core, link, caller.client) {
-                continue;
-            }
-            if let Some(refusal) = core.refusal_by_disk(caller, &request) {
-                link.post_reply(vec![caller], &refusal);
-                continue;
-            }
-            core.routes.insert(caller, link.clone());
-            let payload = payload.take().unwrap_or_else(empty);
-            let output = shared.ask(&mut core, caller, request.clone(), payload);
+    callers.retain(|caller| expect_reply(&mut core, link, *caller, &request));
+    let ask_all = || match payload {
+        Ok(payload) if payload.bytes.is_empty() => {
+            let output = shared.step(&mut core, Input::Requests { callers, request });
             shared.address(&mut core, output, &mut effects);
+        }
+        // Only a lone caller has a payload, or has had one refused.
+        payload => {
+            if let Some(&caller) = callers.first() {
+                let output = shared.ask(&mut core, caller, request, payload);
+                shared.address(&mut core, output, &mut effects);
+            }
         }
     };
     match turn {
@@ -165,6 +171,21 @@ pub fn take_requests(
         None => ask_all(),
     }
     shared.release(core, effects);
+}
+
+/// Has a caller's reply go to this link. Returns false if its request is not to be applied.
+fn expect_reply(core: &mut Core, link: &Arc<Link>, caller: Caller, request: &Request) -> bool {
+    // A request that was given up can arrive after its slot's next, which took the other lane.
+    let is_overtaken = core.routes.awaited(caller.into()) > Some(caller.sequence);
+    if is_overtaken || dismiss_if_stranger(core, link, caller.client) {
+        return false;
+    }
+    if let Some(refusal) = core.refusal_by_disk(caller, request) {
+        link.post_reply(vec![caller], &refusal);
+        return false;
+    }
+    core.routes.insert(caller, link.clone());
+    true
 }
 
 pub fn close_link(shared: &Shared, link: &Arc<Link>, silence: Duration) {

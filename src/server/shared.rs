@@ -49,6 +49,21 @@ impl Core {
         self.state.version() > self.commits.version
     }
 
+    /// A slow disk must not silence the coordinator, so a heartbeat is answered, and the news follows as a notice.
+    pub fn without_unsaved_news(
+        &self,
+        mut response: HeartbeatResponse,
+        is_to_goodbye: bool,
+    ) -> HeartbeatResponse {
+        if self.state.news_version() > self.commits.version {
+            response.agreement = Default::default();
+            response.failure = None;
+            // Without the failure, the end would pass for the root cause.
+            response.closed.take_if(|_| !is_to_goodbye);
+        }
+        response
+    }
+
     /// Refuses a hello that comes after the stop.
     pub fn check_running(&self) -> Result<()> {
         match self.stopped {
@@ -116,6 +131,7 @@ impl Shared {
                 handshake_timeout,
                 handshake_bytes: config.limits.handshake_bytes as usize,
                 budget: state.budget().clone(),
+                lists: Default::default(),
                 log: Throttle::default(),
             },
             core: Mutex::new(Core {
@@ -241,17 +257,10 @@ impl Shared {
             heartbeat,
         };
         let output = self.step(core, input);
-        let Some(Response::Heartbeat(mut response)) = self.address(core, output, effects) else {
+        let Some(Response::Heartbeat(response)) = self.address(core, output, effects) else {
             unreachable!("the rules answer every heartbeat");
         };
-        if core.state.news_version() > core.commits.version {
-            // A slow disk must not silence the coordinator. The news follows as a notice.
-            response.agreement = Default::default();
-            response.failure = None;
-            // Without the failure, the end would pass for the root cause.
-            response.closed.take_if(|_| !is_goodbye);
-        }
-        response
+        core.without_unsaved_news(response, is_goodbye)
     }
 
     pub fn ask(

@@ -127,7 +127,7 @@ impl Checker {
             println!("{now:?} {}", describe(&input));
         }
         let is_tick = matches!(input, Input::Tick);
-        self.note_request(&input);
+        self.note_requests(&input);
         let predicted = self.model.predict(now, &input);
         let output = self.state.apply(now, input);
         self.check_history(&output.events);
@@ -178,16 +178,24 @@ impl Checker {
         }
     }
 
-    fn note_request(&mut self, input: &Input) {
-        let Input::Request {
-            call,
-            sequence,
-            request,
-            ..
-        } = input
-        else {
-            return;
-        };
+    fn note_requests(&mut self, input: &Input) {
+        match input {
+            Input::Request {
+                call,
+                sequence,
+                request,
+                ..
+            } => self.note_request(call, sequence, request),
+            Input::Requests { callers, request } => {
+                for caller in callers {
+                    self.note_request(&(*caller).into(), &caller.sequence, request);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn note_request(&mut self, call: &CallId, sequence: &u64, request: &Request) {
         let highest = self.calls.get(call).map_or(0, |(highest, _)| *highest);
         let promise = match request {
             _ if *sequence <= highest => Promise::OneOutcome,
@@ -304,8 +312,10 @@ fn first_difference<'a, T: PartialEq>(one: &'a [T], other: &'a [T]) -> Option<&'
 
 fn notices_in(step: &Step) -> Vec<&Notice> {
     let mut notices = Vec::from_iter(step.notices.iter().map(|(_, notice)| notice));
-    if let Some(Response::Heartbeat(notice)) = &step.response {
-        notices.push(notice);
+    match &step.response {
+        Some(Response::Heartbeat(notice)) => notices.push(notice),
+        Some(Response::Heartbeats(several)) => notices.extend(several),
+        _ => {}
     }
     notices
 }
@@ -322,6 +332,8 @@ fn describe(input: &Input) -> String {
             attempt,
             heartbeat,
         } => format!("{}: {heartbeat:?}", from(client, attempt)),
+        Input::Heartbeats { senders, heartbeat } => format!("{senders:?}: {heartbeat:?}"),
+        Input::Requests { callers, request } => format!("{callers:?}: {request:?}"),
         Input::Request {
             call,
             sequence,

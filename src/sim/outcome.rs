@@ -207,6 +207,7 @@ pub enum Response {
     Welcome(SessionParams),
     Refusal(Failure),
     Heartbeat(Notice),
+    Heartbeats(Vec<Notice>),
     RootCause(Failure),
 }
 
@@ -299,6 +300,9 @@ impl Reader<'_> {
             state::Response::Welcome(params) => Response::Welcome(params),
             state::Response::Refusal(error) => Response::Refusal(self.failure(&error)),
             state::Response::Heartbeat(response) => Response::Heartbeat(self.notice(&response)),
+            state::Response::Heartbeats(responses) => {
+                Response::Heartbeats(responses.iter().map(|it| self.notice(it)).collect())
+            }
             state::Response::RootCause(error) => Response::RootCause(self.failure(&error)),
         }
     }

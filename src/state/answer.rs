@@ -1,6 +1,6 @@
 //! A call's outcome, encoded once and shared by all who get it.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use byteorder::{BigEndian, ByteOrder};
 
@@ -29,6 +29,16 @@ struct Shared {
     head: OnceLock<Vec<u8>>,
     /// Pays for the fields of a long listing.
     listing: Option<Charge>,
+}
+
+/// Recognises an answer and its clones, without keeping them.
+#[derive(Default)]
+pub struct WeakAnswer(Weak<Shared>);
+
+impl WeakAnswer {
+    pub fn is(&self, answer: &Answer) -> bool {
+        self.0.as_ptr() == Arc::as_ptr(&answer.0)
+    }
 }
 
 impl Answer {
@@ -131,6 +141,10 @@ impl Answer {
     /// The same for an answer and its clones, while any of them lives.
     pub fn identity(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
+    }
+
+    pub fn downgrade(&self) -> WeakAnswer {
+        WeakAnswer(Arc::downgrade(&self.0))
     }
 
     pub fn payload(&self) -> impl Iterator<Item = &[u8]> {

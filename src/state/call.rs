@@ -78,7 +78,7 @@ pub fn is_kept(path: &str) -> bool {
 
 /// Which generations' keys and items a caller has to do with. Only between two generations is
 /// that anything less than all.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Access {
     oldest: u64,
     newest: u64,

@@ -8,7 +8,7 @@ use super::call::{CallId, ClientId, Time};
 use crate::budget::Payload;
 use crate::cluster::task::TaskId;
 use crate::error::{Error, Result};
-use crate::protocol::link::Control;
+use crate::protocol::link::{Caller, Control};
 use crate::protocol::{Heartbeat, HeartbeatResponse, Hello, Request, SessionParams};
 
 /// Everything that can change the state.
@@ -38,6 +38,17 @@ pub enum Input {
         client: ClientId,
         attempt: u64,
         heartbeat: Heartbeat,
+    },
+    /// A link has brought this heartbeat from all of them. The response has one for each.
+    Heartbeats {
+        senders: Vec<Control>,
+        heartbeat: Heartbeat,
+    },
+    /// A link has brought this request, with no payload, from all of them. A reply to one of their calls is
+    /// to the latest request in its slot.
+    Requests {
+        callers: Vec<Caller>,
+        request: Request,
     },
     /// A request, or a resend of one. Its reply is in this output or in a later one.
     Request {
@@ -107,6 +118,7 @@ pub enum Response {
     Welcome(SessionParams),
     Refusal(Error),
     Heartbeat(HeartbeatResponse),
+    Heartbeats(Vec<HeartbeatResponse>),
     RootCause(Error),
 }
 

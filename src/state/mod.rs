@@ -51,7 +51,7 @@ mod tick;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::answer::Answer;
+pub use self::answer::{Answer, WeakAnswer};
 use self::blame::BlameOrder;
 use self::call::Wait;
 pub use self::call::{CallId, ClientId, Time};
@@ -215,6 +215,15 @@ impl State {
                 let response = self.heartbeat(client, attempt, &heartbeat);
                 return Some(Response::Heartbeat(response));
             }
+            Input::Heartbeats { senders, heartbeat } => {
+                let mut responses = Vec::with_capacity(senders.len());
+                for sender in senders {
+                    responses.push(self.heartbeat(sender.client, sender.attempt, &heartbeat));
+                    self.route();
+                }
+                return Some(Response::Heartbeats(responses));
+            }
+            Input::Requests { callers, request } => self.requests(callers, &request),
             Input::Attach { hello, reached_at } => {
                 let session_id = match self.sessions.attach(self.now, &hello) {
                     Ok(session_id) => session_id,

@@ -14,13 +14,24 @@ use crate::cluster::ranks::RankSet;
 use crate::cluster::task::TaskStatus;
 use crate::error::{Code, Result};
 use crate::protocol::hosts::Offer;
-use crate::protocol::{Reply, Request};
+use crate::protocol::{Reply, Request, link};
 use crate::text::clip;
 
 /// How much of a task's host name is kept.
 const HOST_BYTES: usize = 255;
 
 impl State {
+    pub(super) fn requests(&mut self, callers: Vec<link::Caller>, request: &Request) {
+        for caller in callers {
+            let call = CallId::from(caller);
+            // An earlier caller may have ended the slot's last call, whose reply would pass for this one's.
+            self.output.replies.retain(|(other, _)| *other != call);
+            let payload = Payload::new(Vec::new(), &self.budget);
+            self.request(call, caller.sequence, request.clone(), Ok(payload));
+            self.route();
+        }
+    }
+
     /// Runs a request unless it is a resend, and keeps its outcome or notes that it waits.
     pub(super) fn request(
         &mut self,

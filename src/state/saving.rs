@@ -188,7 +188,9 @@ impl State {
     ) -> Option<SavedWait> {
         self.saving.as_ref()?;
         let payload = &payload.as_ref().ok()?.bytes;
-        (request.may_wait() && payload.len() <= WAITING_PAYLOAD_BYTES).then(|| SavedWait {
+        // Each rank's copy of a long list would be saved. Its resend only reads, and so runs again.
+        let is_small = !request.is_bulk() && payload.len() <= WAITING_PAYLOAD_BYTES;
+        (request.may_wait() && is_small).then(|| SavedWait {
             order: self.counters.calls,
             request: encode(request),
             payload: payload.clone(),

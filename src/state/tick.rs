@@ -13,6 +13,7 @@ impl State {
     pub(super) fn tick(&mut self) {
         self.clock.promise(self.real_now, Duration::ZERO);
         self.history.end_due_bursts(self.real_now);
+        (self.sessions).review_expiries(self.now + self.config.tick_interval());
         while self.fire_earliest_deadline() {
             self.route();
         }

@@ -4,6 +4,7 @@
 
 mod connection;
 mod keys;
+mod poll;
 pub(crate) mod wire;
 
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};

@@ -66,6 +66,7 @@ mod scripts;
 mod sentinel;
 #[cfg(feature = "cli")]
 mod settings;
+mod shared_reads;
 #[cfg(feature = "cli")]
 mod signalled;
 mod slow_links;

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
-use coordination_service::{Agent, Code, Coordinator, Relay, Store, TaskState};
+use coordination_service::{Agent, Code, Coordinator, Limits, Relay, Store, TaskState};
 
 use crate::support::proxy::Proxy;
 use crate::support::raw::{Raw, frame, hello, text};
@@ -46,7 +46,7 @@ fn meet(agents: &[Agent]) {
 
 #[test]
 fn a_job_runs_through_stacked_relays_and_its_tasks_are_known_as_ever() {
-    let coordinator = serve(tasks(8).relayed(true));
+    let coordinator = serve(tasks(8));
     let relays = racked(&coordinator);
     let agents = join_through(&relays);
     let large = vec![7; 3 << 20];
@@ -71,6 +71,32 @@ fn a_job_runs_through_stacked_relays_and_its_tasks_are_known_as_ever() {
     assert_eq!(states[3].pid, Some(std::process::id()));
     parallel(8, |rank| agents[rank].shutdown().unwrap());
     assert_eq!(coordinator.wait(), Ok(()));
+}
+
+fn with_connections(task_count: usize, connections: usize) -> Served {
+    let limits = Limits::default().connections(connections);
+    serve(tasks(task_count).limits(limits))
+}
+
+#[test]
+fn relays_take_the_connections_that_were_set_aside_for_their_tasks() {
+    let coordinator = with_connections(8, 24);
+    let relays = [(); 4].map(|()| relay_to(coordinator.address()));
+    meet(&join_through(&relays));
+}
+
+#[test]
+fn a_direct_task_that_does_not_fit_is_told_why_at_once() {
+    let coordinator = with_connections(8, 12);
+    let _others =
+        [(); 8].map(|()| Raw::welcomed(coordinator.address(), rand::random(), None, None));
+    let refusal = Agent::builder(coordinator.address(), 0)
+        .connect()
+        .unwrap_err();
+    has(
+        &refusal.to_string(),
+        &["8 tasks need 24", "--max-connections", "relays"],
+    );
 }
 
 #[test]
@@ -464,7 +490,7 @@ mod processes {
     #[test]
     fn a_killed_relay_fails_nobody_and_a_killed_task_is_named() {
         let tls = cfg!(feature = "tls");
-        let (_server, upstream) = serve_process("--bind 127.0.0.1:0 -n 2 --relayed", tls);
+        let (_server, upstream) = serve_process("--bind 127.0.0.1:0 -n 2", tls);
         let options = |bind: &str| format!("--address {upstream} --bind {bind}");
         let (relay, address) = relay_process(&options("127.0.0.1:0"), tls);
         let mut victim = start_actor_with(address, 1, "barrier a; work", &access(tls));
@@ -555,8 +581,11 @@ mod processes {
     }
 
     #[test]
-    fn too_many_tasks_for_threads_need_the_flag() {
-        let refusal = output(coordinator("serve --bind 127.0.0.1:0 -n 1000000"), 1);
-        has(&refusal, &["--relayed"]);
+    fn a_coordinator_takes_relays_for_more_tasks_than_have_threads() {
+        let (_server, upstream) = serve_process("--bind 127.0.0.1:0 -n 1000000", false);
+        let relay = Relay::builder(Store::builder(upstream).token(TOKEN));
+        let relay = relay.bind("127.0.0.1:0").unwrap();
+        let store = Store::builder(relay.address()).token(TOKEN);
+        assert_eq!(store.connect().unwrap().increment("key", 1), Ok(1));
     }
 }

@@ -4,7 +4,9 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use coordination_service::tcpstore::Server;
+use coordination_service::{Relay, Store};
 
+use crate::support::proxy::Proxy;
 use crate::support::*;
 
 fn string(text: &str) -> Vec<u8> {
@@ -51,4 +53,41 @@ fn a_wait_is_taken_back_by_a_cancel_or_a_close_and_a_bad_call_closes_only_its_co
     assert_eq!(read_byte(&cancelled), Some(1));
     drop(closed);
     await_parked(&hub, 0);
+}
+
+#[test]
+fn nccls_poll_stays_behind_its_relay_until_the_key_is_set() {
+    let hub = serve(tasks(1));
+    let link = Proxy::to(hub.address());
+    let relay = Relay::builder(Store::builder(link.address));
+    let relay = relay.bind("127.0.0.1:0").unwrap();
+    let server = Server::start(Store::connect(relay.address()).unwrap(), |error| {
+        panic!("{error}")
+    });
+    let client = dial(&server.unwrap());
+    let key = string("/exception_dump");
+    let is_present = || {
+        let check = [&[5][..], &1u64.to_ne_bytes(), &key].concat();
+        (&client).write_all(&check).unwrap();
+        read_byte(&client) == Some(0)
+    };
+    *link.faults.recording.lock() = Some(Vec::new());
+    assert!((0..100).all(|_| !is_present()));
+    let sent = link.faults.recording.lock().take().unwrap();
+    // The first check, and the watch.
+    assert_eq!(
+        String::from_utf8_lossy(&sent)
+            .matches("exception_dump")
+            .count(),
+        2
+    );
+
+    hub.store().set("keys/kexception_dump", "3").unwrap();
+    eventually("another rank's write is seen", is_present);
+    hub.store().delete("keys/kexception_dump").unwrap();
+    assert!(!is_present());
+    (&client)
+        .write_all(&[vec![1], key.clone(), string("0")].concat())
+        .unwrap();
+    assert!(is_present());
 }

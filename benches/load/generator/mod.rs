@@ -25,21 +25,27 @@ const INTERVAL: Duration = Duration::from_millis(2500);
 const HOST_BEATS: u32 = 3;
 const RACK_BEATS: u32 = 6;
 
-struct Link {
-    main: TcpStream,
-    bulk: TcpStream,
-    ranks: Range<u32>,
+const MAIN: usize = 0;
+const BULK: usize = 1;
+
+struct Lane {
+    stream: TcpStream,
     received: Vec<u8>,
     unsent: Vec<u8>,
     /// For how many callers the next frame is the reply.
     callers: Option<usize>,
+}
+
+struct Link {
+    lanes: [Lane; 2],
+    ranks: Range<u32>,
     beats: u32,
 }
 
 impl Link {
     fn open(address: &str, ranks: Range<u32>) -> Link {
         let id = rand::random();
-        let [main, bulk] = [MAIN_LANE, BULK_LANE].map(|lane| {
+        let lanes = [MAIN_LANE, BULK_LANE].map(|lane| {
             let mut stream = TcpStream::connect(address).unwrap();
             stream.set_nodelay(true).unwrap();
             let mut bytes = Vec::new();
@@ -48,26 +54,33 @@ impl Link {
             let mut welcome = [0; 256];
             let count = stream.read(&mut welcome).unwrap();
             assert_eq!(wire::next_frame(&mut &welcome[..count]).unwrap()[0], 0x04);
-            stream
+            Lane {
+                stream,
+                received: Vec::new(),
+                unsent: Vec::new(),
+                callers: None,
+            }
         });
         Link {
-            main,
-            bulk,
+            lanes,
             ranks,
-            received: Vec::new(),
-            unsent: Vec::new(),
-            callers: None,
             beats: 0,
         }
     }
 
     fn post(&mut self, fields: Fields) {
-        fields.append_to(&mut self.unsent);
+        fields.append_to(&mut self.lanes[MAIN].unsent);
+    }
+
+    fn post_bulk(&mut self, fields: Fields) {
+        fields.append_to(&mut self.lanes[BULK].unsent);
     }
 
     fn flush(&mut self) {
-        self.main.write_all(&self.unsent).unwrap();
-        self.unsent.clear();
+        for lane in &mut self.lanes {
+            lane.stream.write_all(&lane.unsent).unwrap();
+            lane.unsent.clear();
+        }
     }
 
     /// Its hosts' ranks.
@@ -88,6 +101,8 @@ pub struct Generator {
     sequence: u64,
     /// How many calls have had no reply.
     waiting: usize,
+    /// How many links have yet to be told to forget their lists.
+    unconfirmed: usize,
     /// The task that has been killed, which every reply must now name.
     victim: Option<String>,
 }
@@ -107,13 +122,16 @@ impl Generator {
             is_alive: vec![false; tasks],
             sequence: 1,
             waiting: 0,
+            unconfirmed: 0,
             victim: None,
         };
         for (index, first) in (0..tasks).step_by(tasks_per_link).enumerate() {
             let end = tasks.min(first + tasks_per_link);
             let link = Link::open(address, first as u32..end as u32);
-            let data = EventData::new_u64(index as u64);
-            epoll::add(&generator.readable, &link.main, data, EventFlags::IN).unwrap();
+            for (number, lane) in link.lanes.iter().enumerate() {
+                let data = EventData::new_u64((2 * index + number) as u64);
+                epoll::add(&generator.readable, &lane.stream, data, EventFlags::IN).unwrap();
+            }
             generator.links.push(link);
             let phase = (INTERVAL / beats_per_interval).mul_f64(rand::random());
             generator
@@ -138,6 +156,29 @@ impl Generator {
     pub fn barrier(&mut self) {
         self.arrive();
         self.await_replies();
+    }
+
+    /// Has every task ask for these keys. A link's first host sends the list, and the others name it.
+    pub fn start_reads(&mut self, keys: &[String]) {
+        self.sequence += 1;
+        let sequence = self.sequence;
+        self.waiting = self.is_alive.len();
+        self.on_each_host(|link, ranks| {
+            let is_first = ranks[0] == link.ranks.start;
+            link.post_bulk(wire::readers(ranks, sequence));
+            link.post_bulk(wire::get_many(if is_first { keys } else { &[] }));
+        });
+    }
+
+    /// Returns when the coordinator has taken all that was sent on the bulk lanes.
+    pub fn await_bulk_lanes(&mut self) {
+        self.unconfirmed = self.links.len();
+        for link in &mut self.links {
+            link.post_bulk(wire::callers(&[], 0));
+            link.post_bulk(wire::keep_lists());
+            link.flush();
+        }
+        self.serve_while(|generator| generator.unconfirmed);
     }
 
     pub fn idle(&mut self, time: Duration) {
@@ -187,10 +228,14 @@ impl Generator {
         }
     }
 
-    fn await_replies(&mut self) {
+    pub fn await_replies(&mut self) {
+        self.serve_while(|generator| generator.waiting);
+    }
+
+    fn serve_while(&mut self, unanswered: impl Fn(&Generator) -> usize) {
         let began = Instant::now();
-        while self.waiting > 0 {
-            assert!(began.elapsed() < TIMEOUT, "{} calls hang", self.waiting);
+        while unanswered(self) > 0 {
+            assert!(began.elapsed() < TIMEOUT, "{} calls hang", unanswered(self));
             self.serve(TIMEOUT);
         }
     }
@@ -210,7 +255,8 @@ impl Generator {
         let room = rustix::buffer::spare_capacity(&mut events);
         epoll::wait(&self.readable, room, Some(&timeout)).unwrap();
         for event in events {
-            self.receive(event.data.u64() as usize);
+            let data = event.data.u64() as usize;
+            self.receive(data / 2, data % 2);
         }
     }
 
@@ -225,34 +271,31 @@ impl Generator {
             link.post(wire::heartbeats(&senders));
         }
         link.post(wire::ping());
-        link.flush();
         if turn == 0 {
-            let mut ping = Vec::new();
-            wire::ping().append_to(&mut ping);
-            // Its pongs are too few to fill the socket.
-            link.bulk.write_all(&ping).unwrap();
+            link.post_bulk(wire::ping());
         }
+        link.flush();
     }
 
-    fn receive(&mut self, index: usize) {
-        let link = &mut self.links[index];
-        let mut received = std::mem::take(&mut link.received);
+    fn receive(&mut self, index: usize, number: usize) {
+        let lane = &mut self.links[index].lanes[number];
+        let mut received = std::mem::take(&mut lane.received);
         let mut buffer = [0; 16 << 10];
-        let count = link.main.read(&mut buffer).unwrap();
+        let count = lane.stream.read(&mut buffer).unwrap();
         assert!(count > 0, "the coordinator has closed a link");
         received.extend_from_slice(&buffer[..count]);
         let mut rest = &received[..];
         while let Some(frame) = wire::next_frame(&mut rest) {
-            self.take_frame(index, frame);
+            self.take_frame(index, number, frame);
         }
         let link = &mut self.links[index];
-        link.received = rest.to_vec();
+        link.lanes[number].received = rest.to_vec();
         link.flush();
     }
 
-    fn take_frame(&mut self, index: usize, frame: &[u8]) {
+    fn take_frame(&mut self, index: usize, lane: usize, frame: &[u8]) {
         let link = &mut self.links[index];
-        if let Some(callers) = link.callers.take() {
+        if let Some(callers) = link.lanes[lane].callers.take() {
             match (wire::failure(frame), &self.victim) {
                 (None, None) => {}
                 (Some(error), Some(victim)) if error.contains(victim) => {}
@@ -275,7 +318,12 @@ impl Generator {
                 link.post(wire::callers(&[rank], 1));
                 link.post(wire::join(&host, 1000 + rank));
             }
-            Down::Replies { callers } => link.callers = Some(callers),
+            Down::Replies {
+                callers,
+                is_kept: true,
+            } => self.waiting -= callers,
+            Down::Replies { callers, .. } => link.lanes[lane].callers = Some(callers),
+            Down::ForgetLists => self.unconfirmed -= 1,
             Down::Responses { has_failure: true } | Down::Dismiss => {
                 let text = String::from_utf8_lossy(frame);
                 assert!(self.victim.is_some(), "a false failure: {text}");

@@ -94,8 +94,27 @@ pub fn heartbeats(ranks: &[u32]) -> Fields {
 
 /// The frame that goes before a request.
 pub fn callers(ranks: &[u32], sequence: u64) -> Fields {
+    callers_after(0x64, ranks, sequence).u8(0)
+}
+
+/// The frame that goes before a read whose list has the first place.
+pub fn readers(ranks: &[u32], sequence: u64) -> Fields {
+    callers_after(0x67, ranks, sequence).u8(0)
+}
+
+fn callers_after(tag: u8, ranks: &[u32], sequence: u64) -> Fields {
     let caller = |fields: Fields, client| fields.u64(client).u32(0).u64(sequence);
-    tagged(0x64).list(ranks, caller).u8(0)
+    tagged(tag).list(ranks, caller)
+}
+
+pub fn keep_lists() -> Fields {
+    Fields::default().u64(0).u8(0x6e)
+}
+
+pub fn get_many(keys: &[String]) -> Fields {
+    let request = Fields::default().u64(0).u8(0x27).u32(keys.len() as u32);
+    let listed = keys.iter().fold(request, |fields, key| fields.text(key));
+    listed.u64(TIMEOUT_MICROSECONDS)
 }
 
 pub fn join(host: &str, pid: u32) -> Fields {
@@ -130,10 +149,12 @@ pub enum Down {
     Responses {
         has_failure: bool,
     },
-    /// The reply is the next frame.
+    /// The reply is the next frame, unless it is kept.
     Replies {
         callers: usize,
+        is_kept: bool,
     },
+    ForgetLists,
     Dismiss,
 }
 
@@ -157,7 +178,11 @@ pub fn decode(frame: &[u8]) -> Down {
         0x74 => Down::Responses {
             has_failure: rest[4 + 8 * count() + 32..][..2] != [0, 0],
         },
-        0x75 => Down::Replies { callers: count() },
+        0x75 => Down::Replies {
+            callers: count(),
+            is_kept: rest[4 + 20 * count()] == 2,
+        },
+        0x77 => Down::ForgetLists,
         0x76 => Down::Dismiss,
         _ => panic!("unexpected: {}", String::from_utf8_lossy(frame)),
     }

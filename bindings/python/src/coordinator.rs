@@ -24,7 +24,7 @@ use crate::store::Store;
 /// `reconnect_grace`, `shutdown_timeout`, `handshake_timeout`, `wait_for_all`, `keys` (a dict that is
 /// set before any task connects), `http` (the address of the status pages) and `limits` (a `Limits`).
 /// `tls`, `tls_cert`, `tls_key` and `tls_ca` encrypt the traffic.
-/// `relayed=True` says that the tasks come through relays, so that there may be more than fit directly.
+/// `relayed=True` says that the tasks come through relays, so that no threads are started for them.
 /// With `state_dir`, a coordinator that starts on that directory later carries on, and `standby`, `fsync`
 /// and `recovery_timeout` apply. A standby returns only once it has taken over.
 /// `with_env` takes those that are not given from the `COORDINATOR_*` variables.

@@ -16,10 +16,9 @@ from coordination_service import Agent, Coordinator
 LONG = 60
 
 
-def test_more_tasks_than_have_threads_need_relays() -> None:
-    with pytest.raises(service.Error, match="relay"):
-        Coordinator(tasks=1_000_000)
-    with Coordinator(tasks=1_000_000, relayed=True) as hub:
+@pytest.mark.parametrize("relayed", [None, True])
+def test_a_coordinator_starts_for_more_tasks_than_have_threads(relayed: bool | None) -> None:
+    with Coordinator(tasks=1_000_000, relayed=relayed) as hub:
         assert hub.store().increment("served") == 1
 
 

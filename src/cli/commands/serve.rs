@@ -22,6 +22,8 @@ use crate::sys::signals::stop_signal;
 use crate::{Coordinator, Result, interruptible};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// About as many as have threads on Linux's default settings.
+const MOST_DIRECT_TASKS: usize = 7600;
 
 #[derive(Args)]
 pub struct Serve {
@@ -31,7 +33,7 @@ pub struct Serve {
     /// Serve keys, queues and the like to scripts, with no cluster of tasks
     #[arg(long, group = "Cluster", conflicts_with_all = ["tasks", "job", "recoverable", "exit_when_done", "nodes"])]
     store_only: bool,
-    /// The tasks come through relays, so set no connections aside for them; past about 7,600 tasks they must
+    /// The tasks come through relays, so start no threads for them
     #[arg(long)]
     relayed: bool,
     /// Wait while another coordinator has the state directory, and then take over
@@ -67,7 +69,11 @@ impl Serve {
     fn keep_to_one_arena(&self, own_command: &[OsString], arguments: &[OsString]) {
         const SETTING: &str = "MALLOC_ARENA_MAX";
         let is_limited = |resource| getrlimit(resource).current.is_some();
-        if (self.relayed || is_limited(Resource::Data) || is_limited(Resource::As))
+        let tasks: usize = (self.settings.jobs().iter().flatten())
+            .map(|(_, count)| count)
+            .sum();
+        let is_very_large = self.relayed || tasks > MOST_DIRECT_TASKS;
+        if (is_very_large || is_limited(Resource::Data) || is_limited(Resource::As))
             && env::var_os(SETTING).is_none()
             && let Some((program, first)) = own_command.split_first()
         {

@@ -1,7 +1,8 @@
 //! Through which peer each client is reached. All of a client's connections go through one.
 
-use std::collections::HashMap;
 use std::hash::Hash;
+
+use foldhash::HashMap;
 
 use crate::protocol::link::{ConnectionId, Control};
 use crate::state::ClientId;
@@ -15,8 +16,8 @@ pub struct Directory<P> {
 impl<P> Default for Directory<P> {
     fn default() -> Self {
         Directory {
-            peers: HashMap::new(),
-            clients: HashMap::new(),
+            peers: HashMap::default(),
+            clients: HashMap::default(),
         }
     }
 }

@@ -5,6 +5,7 @@
 
 mod directory;
 mod lane;
+mod places;
 pub mod reader;
 
 use std::net::IpAddr;
@@ -16,11 +17,11 @@ use parking_lot::{Condvar, Mutex};
 
 pub use self::directory::Directory;
 pub use self::lane::Lane;
+use self::places::KeptReplies;
 use super::replies::ReplySink;
-use crate::budget::WeakBlob;
 use crate::limits::{BULKY_BYTES, heartbeat_interval, linger};
-use crate::protocol::link::{Caller, Down, PLACES, Source};
-use crate::protocol::{Reply, SessionParams};
+use crate::protocol::SessionParams;
+use crate::protocol::link::{Caller, Down, Source};
 use crate::state::Answer;
 
 /// The relay chooses it at random.
@@ -45,29 +46,7 @@ pub struct Link {
     expected: AtomicUsize,
     all_delivered: Condvar,
     /// It is locked while the bulk lane is posted to, so that both ends see the same order.
-    places: Mutex<Places>,
-}
-
-/// The large values that the relay has kept, so that many gets of one key move it only once.
-#[derive(Default)]
-struct Places {
-    values: [WeakBlob; PLACES],
-    next: usize,
-}
-
-impl Places {
-    fn source_of(&mut self, answer: &Answer) -> Source {
-        let (Reply::Done, [value]) = (answer.reply(), answer.blobs()) else {
-            return Source::NextFrame;
-        };
-        if let Some(place) = self.values.iter().position(|kept| kept.is(value)) {
-            return Source::Kept { place: place as u8 };
-        }
-        let place = self.next;
-        self.next = (place + 1) % PLACES;
-        self.values[place] = value.downgrade();
-        Source::NextFrameKept { place: place as u8 }
-    }
+    places: Mutex<KeptReplies>,
 }
 
 impl Link {
@@ -108,9 +87,18 @@ impl Link {
     fn post_pong(&self, lane: &Arc<Lane>) {
         let mut places = self.places.lock();
         if !Arc::ptr_eq(lane, &self.main) {
-            *places = Places::default();
+            places.forget_values();
         }
         lane.post().message(&Down::Pong);
+    }
+
+    /// Has the relay start afresh with lists and their answers.
+    fn post_forget_lists(&self) {
+        if let Some(bulk) = self.bulk.get() {
+            let mut places = self.places.lock();
+            places.restart_answers();
+            bulk.post().message(&Down::ForgetLists);
+        }
     }
 
     /// Tells the relay and its clients that the coordinator is alive, while it cannot serve them.

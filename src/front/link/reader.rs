@@ -4,13 +4,14 @@ use std::io::{self, BufReader, ErrorKind, Read};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::places::KeptLists;
 use super::{Lane, Link, LinkId, time_to_finish};
 use crate::error::{Result, error};
 use crate::front::backend::Backend;
 use crate::front::connection::Connection;
-use crate::front::intake::receive;
+use crate::front::intake::{Received, receive};
 use crate::limits::{FIELD_BYTES, heartbeat_interval, link_timeout};
-use crate::protocol::link::{MESSAGE_BYTES, MOST_CLIENTS, OwnRequest, Up};
+use crate::protocol::link::{Caller, MESSAGE_BYTES, MOST_CLIENTS, OwnRequest, Up};
 use crate::protocol::{FrameReader, SessionParams, decode};
 use crate::text::clip;
 
@@ -78,40 +79,85 @@ fn read_messages(
     source: &mut impl Read,
     params: &SessionParams,
 ) -> io::Result<()> {
-    let invalid = |fault: &str| Err(io::Error::new(ErrorKind::InvalidData, fault.to_owned()));
+    let mut lists = KeptLists::default();
     loop {
         match frames.message(source, MESSAGE_BYTES)? {
             Up::Ping => {}
             Up::Name { host } => *link.host.lock() = clip(host, HOST_BYTES),
             Up::Heartbeats { senders, .. } if senders.len() > MOST_CLIENTS => {
-                return invalid("a message has too many heartbeats");
+                return Err(invalid("a message has too many heartbeats"));
             }
             Up::Requests { callers, .. } if callers.is_empty() => {
-                // One that a later release has added is ignored.
-                let request = decode::<(u64, OwnRequest)>(&frames.fields(source, FIELD_BYTES)?);
-                if let Ok((_, OwnRequest::ReachedAt { ip })) = request {
-                    *link.reached_at.lock() = Some(ip);
+                match decode::<(u64, OwnRequest)>(&frames.fields(source, FIELD_BYTES)?) {
+                    Ok((_, OwnRequest::ReachedAt { ip })) => *link.reached_at.lock() = Some(ip),
+                    Ok((_, OwnRequest::KeepLists)) => {
+                        lists = KeptLists::default();
+                        link.post_forget_lists();
+                    }
+                    // A later release has added it.
+                    Err(_) => {}
                 }
             }
             Up::Requests { callers, refusal } => {
-                let mut received = receive(&backend.front().budget, params, frames, source)?;
-                let has_payload = (received.payload.as_ref()).is_ok_and(|it| !it.bytes.is_empty());
-                if callers.len() > if has_payload { 1 } else { MOST_CLIENTS } {
-                    return invalid("a request has too many callers");
-                }
+                let mut received = receive(backend.front(), params, frames, source)?;
                 if let Some(refusal) = refusal {
                     received.payload = Err(refusal);
                 }
-                match received.request {
-                    Ok((_, request)) => {
-                        backend.relayed_requests(link, callers, request, received.payload);
-                    }
-                    Err(undecodable) => link.post_reply(callers, &undecodable.into()),
+                pass_on(backend, link, callers, received)?;
+            }
+            Up::Reads { callers, place } => {
+                let received = receive(backend.front(), params, frames, source)?;
+                let received = with_kept_list(&mut lists, place, received)?;
+                if received.request.is_err() {
+                    // There may be room for the list when it is sent again.
+                    link.post_forget_lists();
                 }
+                pass_on(backend, link, callers, received)?;
             }
             message => backend.relayed(link, message),
         }
     }
+}
+
+fn invalid(fault: &str) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, fault.to_owned())
+}
+
+/// Keeps a read's list in a place, or gives it the one that is there.
+fn with_kept_list(lists: &mut KeptLists, place: u8, mut read: Received) -> io::Result<Received> {
+    let sent = match &read.request {
+        Ok((_, request)) => Ok(request
+            .keys()
+            .ok_or_else(|| invalid("a read has no list"))?
+            .clone()),
+        Err(refusal) => Err(refusal.clone()),
+    };
+    let kept = lists.resolve(place, sent, read.decoding.hand_over());
+    let kept = kept.ok_or_else(|| invalid("a read names a list that is not kept"))?;
+    read.request = read.request.and_then(|(sequence, mut request)| {
+        if let Some(keys) = request.keys_mut() {
+            *keys = kept?;
+        }
+        Ok((sequence, request))
+    });
+    Ok(read)
+}
+
+fn pass_on(
+    backend: &impl Backend,
+    link: &Arc<Link>,
+    callers: Vec<Caller>,
+    received: Received,
+) -> io::Result<()> {
+    let is_bare = (received.payload.as_ref()).is_ok_and(|it| it.bytes.is_empty());
+    if callers.len() > if is_bare { MOST_CLIENTS } else { 1 } {
+        return Err(invalid("a request has too many callers"));
+    }
+    match received.request {
+        Ok((_, request)) => backend.relayed_requests(link, callers, request, received.payload),
+        Err(undecodable) => link.post_reply(callers, &undecodable.into()),
+    }
+    Ok(())
 }
 
 /// Sends what has been posted before each read, so that the answers to one read go out together.

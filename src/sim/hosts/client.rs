@@ -175,6 +175,7 @@ impl Client {
                     self.send_call(around, 1);
                 }
                 Delivery::Response(Response::Heartbeat(news)) => self.hear(around, news),
+                Delivery::Response(Response::Heartbeats(_)) => unreachable!("there are no links"),
                 Delivery::Response(Response::Refusal(error) | Response::RootCause(error)) => {
                     self.failure.get_or_insert(error);
                 }

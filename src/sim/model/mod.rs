@@ -33,6 +33,7 @@ use self::sessions::Session;
 use self::store::Store;
 use self::watches::Watcher;
 use super::outcome::{Failure, Outcome, Response, Step};
+use crate::protocol::link::Control;
 use crate::state::{CallId, ClientId, Config, Input, Time};
 
 type Result<T> = std::result::Result<T, Failure>;
@@ -138,6 +139,18 @@ impl Model {
             } => {
                 let notice = self.heartbeat(*client, *attempt, heartbeat);
                 self.step.response = Some(Response::Heartbeat(notice));
+            }
+            Input::Heartbeats { senders, heartbeat } => {
+                let hear = |it: &Control| self.heartbeat(it.client, it.attempt, heartbeat);
+                let notices = senders.iter().map(hear).collect();
+                self.step.response = Some(Response::Heartbeats(notices));
+            }
+            Input::Requests { callers, request } => {
+                for caller in callers {
+                    let call = CallId::from(*caller);
+                    self.step.replies.retain(|(other, _)| *other != call);
+                    self.request(call, caller.sequence, request, Ok(&[]));
+                }
             }
             Input::Request {
                 call,

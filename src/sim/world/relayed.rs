@@ -62,9 +62,7 @@ impl World<'_> {
             } => {
                 self.coverage
                     .note_if(senders.len() > 1, "heartbeats that go up together");
-                for sender in senders {
-                    self.hear_by(link, sender, heartbeat.clone());
-                }
+                self.hear_by(link, senders, heartbeat);
             }
             Up::Ended {
                 control: Control { client, attempt },
@@ -87,7 +85,7 @@ impl World<'_> {
                 }
                 self.lose_relay(host, silence, controls);
             }
-            Up::Name { .. } | Up::Ping | Up::Requests { .. } => {}
+            Up::Name { .. } | Up::Ping | Up::Requests { .. } | Up::Reads { .. } => {}
         }
     }
 
@@ -135,23 +133,21 @@ impl World<'_> {
         self.carry_out(step, effects);
     }
 
-    fn hear_by(&mut self, link: LinkId, sender: Control, heartbeat: Heartbeat) {
-        let Control { client, attempt } = sender;
-        if self.dismiss_if_stranger(link, client) {
-            return;
-        }
-        let input = Input::Heartbeat {
-            client,
-            attempt,
+    fn hear_by(&mut self, link: LinkId, mut senders: Vec<Control>, heartbeat: Heartbeat) {
+        senders.retain(|sender| !self.dismiss_if_stranger(link, sender.client));
+        let input = Input::Heartbeats {
+            senders: senders.clone(),
             heartbeat,
         };
         let step = self.checker.apply(self.now, input);
-        let Some(Response::Heartbeat(mut notice)) = step.response.clone() else {
-            panic!("a heartbeat got {step:?}");
+        let Some(Response::Heartbeats(notices)) = step.response.clone() else {
+            panic!("heartbeats got {step:?}");
         };
-        self.leave_out_unsaved_news(&mut notice);
-        let response = self.relayed.pack(client, notice);
-        self.post_down(link, response);
+        for (sender, mut notice) in senders.into_iter().zip(notices) {
+            self.leave_out_unsaved_news(&mut notice);
+            let response = self.relayed.pack(sender.client, notice);
+            self.post_down(link, response);
+        }
         self.carry_out(step, Vec::new());
     }
 
@@ -164,6 +160,7 @@ impl World<'_> {
     ) {
         self.coverage
             .note_if(callers.len() > 1, "requests that go up together");
+        let mut calls = Vec::new();
         for caller in callers {
             let call = self.relayed.calls[&(caller.into(), caller.sequence)].clone();
             let has_own_payload = match &payload {
@@ -176,8 +173,12 @@ impl World<'_> {
                 "{call:?} has come up as {request:?}, or with another payload"
             );
             if !self.dismiss_if_stranger(link, caller.client) {
-                self.serve_call(link, call);
+                calls.push(call);
             }
+        }
+        match payload {
+            Ok(None) => self.serve_bare_calls(link, calls, request),
+            _ => calls.into_iter().for_each(|it| self.serve_call(link, it)),
         }
     }
 

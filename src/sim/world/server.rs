@@ -8,6 +8,7 @@ use super::{Connection, Effect, FAULTS_END, Route, World};
 use crate::budget::Payload;
 use crate::error::{Code, Error};
 use crate::protocol::Request;
+use crate::protocol::link::Caller;
 use crate::protocol::link::Down;
 use crate::sim::coverage::Seen;
 use crate::sim::model::is_read;
@@ -94,6 +95,36 @@ impl World<'_> {
         };
         let session_id = self.checker.session_id(call.id.client);
         let mut step = self.checker.apply(self.now, input);
+        let own = self.route_call(connection, call, session_id, &mut step);
+        self.carry_out(step, Vec::from_iter(own));
+    }
+
+    /// Gives the rules one input for calls that a link has brought together.
+    pub(super) fn serve_bare_calls(&mut self, link: u64, calls: Vec<Rc<Call>>, request: Request) {
+        let as_caller = |call: &Rc<Call>| Caller {
+            client: call.id.client,
+            slot: call.id.slot,
+            sequence: call.sequence,
+        };
+        let callers = calls.iter().map(as_caller).collect();
+        let sessions = Vec::from_iter(calls.iter().map(|it| self.checker.session_id(it.id.client)));
+        let mut step = (self.checker).apply(self.now, Input::Requests { callers, request });
+        let mut replies = Vec::new();
+        // A reply is to the last call in its slot.
+        for (call, session_id) in calls.into_iter().zip(sessions).rev() {
+            replies.extend(self.route_call(link, call, session_id, &mut step));
+        }
+        self.carry_out(step, replies);
+    }
+
+    /// Notes where the reply to a call goes, and takes that out of the step if it is there.
+    fn route_call(
+        &mut self,
+        connection: u64,
+        call: Rc<Call>,
+        session_id: Option<u64>,
+        step: &mut Step,
+    ) -> Option<Effect> {
         let own = step.replies.extract_if(.., |(id, _)| *id == call.id).next();
 
         let newest = self.routes.get_mut(&call.id);
@@ -118,7 +149,7 @@ impl World<'_> {
                 self.routes.insert(call.id, route);
             }
         }
-        let own = own.map(|(id, outcome)| {
+        own.map(|(id, outcome)| {
             let route = Route {
                 call,
                 connection,
@@ -129,8 +160,7 @@ impl World<'_> {
                 outcome,
                 is_resend,
             }
-        });
-        self.carry_out(step, Vec::from_iter(own));
+        })
     }
 
     fn reply(&mut self, route: &Route, outcome: Outcome, is_resend: bool) {

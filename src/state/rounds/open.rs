@@ -1,8 +1,10 @@
 //! The rounds that are open, with the calls that wait in them and their deadlines.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
+
+use foldhash::HashMap;
 
 use super::combine::{Contribution, kind};
 use super::series::Series;

@@ -7,8 +7,10 @@ mod saving;
 mod slots;
 mod unsaved;
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 pub use self::slots::{Admission, SavedWait, withdrawn};
 use self::slots::{Progress, Slot};
@@ -42,7 +44,7 @@ pub struct Session {
     probes_sent: u64,
     probes_answered: u64,
     heard: Time,
-    /// When it expires, unless it is heard. It is `None` once it has.
+    /// The time under which it is filed, which is no later than it expires. It is `None` once it has.
     due: Option<Time>,
     /// When its newest control connection was closed.
     closed: Option<Time>,
@@ -125,8 +127,10 @@ pub struct Sessions {
     config: Arc<Config>,
     /// Its order differs from run to run, so nothing may depend on that.
     known: HashMap<ClientId, Session>,
-    /// Each session's `due`, in order. A heartbeat touches only the two ends.
+    /// Each session's `due`, in order. A heartbeat leaves its session where it is, until that time draws near.
     expiries: BTreeSet<(Time, ClientId)>,
+    /// The sessions that are filed up to this time do expire then.
+    exact_until: Time,
     /// Expired clients, oldest first, which are kept so that they can be told why if they wake.
     remembered: VecDeque<ClientId>,
     last_id: u64,
@@ -153,8 +157,9 @@ impl Sessions {
     pub fn new(config: Arc<Config>) -> Sessions {
         Sessions {
             config,
-            known: HashMap::new(),
+            known: HashMap::default(),
             expiries: BTreeSet::new(),
+            exact_until: Time::ZERO,
             remembered: VecDeque::new(),
             last_id: 0,
             resumes: 0,
@@ -296,6 +301,7 @@ impl Sessions {
         attempt: u64,
         heartbeat: &Heartbeat,
     ) -> bool {
+        let exact_until = self.exact_until;
         let Some(session) = self.on_control(client, attempt) else {
             return false;
         };
@@ -313,7 +319,9 @@ impl Sessions {
             let name = clip(section.name.clone(), SECTION_NAME_BYTES);
             session.sections.push(OpenSection { name, ..*section });
         }
-        self.schedule_expiry(client);
+        if session.due.is_none_or(|due| due <= exact_until) {
+            self.schedule_expiry(client);
+        }
         true
     }
 
@@ -331,6 +339,19 @@ impl Sessions {
         self.expiries.insert((due, client));
     }
 
+    /// Files anew the sessions that have been heard, of those that would expire by this time.
+    pub fn review_expiries(&mut self, until: Time) {
+        if until <= self.exact_until {
+            return;
+        }
+        let near = (self.expiries).range((self.exact_until, 0)..=(until, ClientId::MAX));
+        for client in Vec::from_iter(near.map(|(_, client)| *client)) {
+            self.schedule_expiry(client);
+        }
+        self.exact_until = until;
+    }
+
+    /// It may be too early, if it is past the latest review.
     pub fn next_expiry(&self) -> Time {
         self.expiries.first().map_or(Time::MAX, |(due, _)| *due)
     }

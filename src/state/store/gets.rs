@@ -1,4 +1,4 @@
-//! Gets that wait for their keys.
+//! Gets that wait for their keys. Calls that ask the same question wait in one get.
 //!
 //! A get is filed under one absent key, and is looked at again only when that key is written.
 //! It cannot be complete before then, so no write costs more than the gets that it moves on.
@@ -6,31 +6,24 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::keys::Keys;
+use super::question::{Question, Wants};
 use super::queues::Queues;
 use crate::budget::{Blob, Charge};
 use crate::error::{Error, Result, error};
 use crate::state::answer::Answer;
-use crate::state::call::{Access, CallId, Completed};
+use crate::state::call::{CallId, Completed};
 use crate::text::quoted;
 
 /// How many absent keys a timeout names.
 const NAMED_KEYS: usize = 8;
 
-/// What a get is answered with, once its keys are present.
-#[derive(Clone, Copy)]
-pub enum Wants {
-    OneValue,
-    Values,
-    Presence,
-}
-
 pub struct Get {
+    question: Question,
+    /// The question's keys, normalised.
     keys: Vec<String>,
     /// The place of the absent key that it is filed under.
     blocked_on: usize,
-    wants: Wants,
-    access: Access,
-    /// If it is set, a queue that has an item stands in for the key of its name, with this value.
+    /// The value that a queue has, if queues count.
     queues_value: Option<Blob>,
 }
 
@@ -42,35 +35,28 @@ pub struct Contents<'a> {
 }
 
 impl Get {
-    pub fn new(keys: Vec<String>, wants: Wants, access: Access) -> Get {
+    pub fn new(question: Question, keys: Vec<String>, queues_value: Option<Blob>) -> Get {
         Get {
+            question,
             keys,
             blocked_on: 0,
-            wants,
-            access,
-            queues_value: None,
-        }
-    }
-
-    pub fn or_queues(self, value: Blob) -> Get {
-        Get {
-            queues_value: Some(value),
-            ..self
+            queues_value,
         }
     }
 
     fn find<'a>(&'a self, store: Contents<'a>, key: &str) -> Option<&'a Blob> {
+        let access = self.question.access;
         let of_queue = || {
             self.queues_value
                 .as_ref()
-                .filter(|_| store.queues.has_item(key, self.access))
+                .filter(|_| store.queues.has_item(key, access))
         };
-        store.keys.get(key, self.access).or_else(of_queue)
+        store.keys.get(key, access).or_else(of_queue)
     }
 
     /// The memory that it takes while it waits.
     pub fn cost(&self) -> usize {
-        self.keys.iter().map(|key| key.len() + 48).sum()
+        2 * self.question.keys.cost()
     }
 
     pub fn absent_key(&self) -> &str {
@@ -89,10 +75,21 @@ impl Get {
             .keys
             .iter()
             .filter_map(|key| self.find(store, key).cloned());
-        match self.wants {
+        match self.question.wants {
             Wants::OneValue => values.next().map(|value| Ok(Answer::value(value))),
             Wants::Values => Some(Answer::parts(values.collect())),
             Wants::Presence => Some(Ok(Answer::number(1))),
+        }
+    }
+
+    /// Keeps its answer for those who ask later, unless a queue had a part in that.
+    pub fn leave_answer(self, answer: &Result<Answer>, keys: &mut Keys) {
+        let is_key = |key: &String| keys.get(key, self.question.access).is_some();
+        if let Ok(answer) = answer
+            && self.question.keys.may_be_kept()
+            && (!self.question.counts_queues || self.keys.iter().all(is_key))
+        {
+            keys.answers.keep(self.question, self.keys, answer.clone());
         }
     }
 
@@ -117,46 +114,112 @@ impl Get {
     }
 }
 
+/// Rises with each get that begins to wait.
+type Serial = u64;
+
+struct Waiting {
+    get: Get,
+    /// It is never empty.
+    calls: BTreeSet<CallId>,
+    _charge: Charge,
+}
+
 #[derive(Default)]
 pub struct WaitingGets {
-    by_call: HashMap<CallId, (Get, Charge)>,
+    waiting: foldhash::HashMap<Serial, Waiting>,
+    by_question: HashMap<Question, Serial>,
+    by_call: foldhash::HashMap<CallId, Serial>,
     /// It holds no empty set.
-    by_key: HashMap<String, BTreeSet<CallId>>,
+    by_key: HashMap<String, BTreeSet<Serial>>,
+    last_serial: Serial,
 }
 
 impl WaitingGets {
     pub fn get(&self, call: CallId) -> Option<&Get> {
-        self.by_call.get(&call).map(|(get, _)| get)
+        Some(&self.waiting.get(self.by_call.get(&call)?)?.get)
     }
 
-    pub fn insert(&mut self, call: CallId, get: Get, charge: Charge) {
-        self.by_key
-            .entry(get.absent_key().to_owned())
-            .or_default()
-            .insert(call);
-        self.by_call.insert(call, (get, charge));
+    /// Whether calls wait with this question, which therefore has no answer yet.
+    pub fn is_asked(&self, question: &Question) -> bool {
+        self.by_question.contains_key(question)
     }
 
-    pub fn remove(&mut self, call: CallId) -> Option<Get> {
-        let (get, _) = self.by_call.remove(&call)?;
-        if let Some(calls) = self.by_key.get_mut(get.absent_key()) {
-            calls.remove(&call);
-            if calls.is_empty() {
-                self.by_key.remove(get.absent_key());
+    /// Files a get whose question is not asked yet. A call must be added to it at once.
+    pub fn open(&mut self, get: Get, charge: Charge) {
+        self.last_serial += 1;
+        let serial = self.last_serial;
+        self.by_question.insert(get.question.clone(), serial);
+        self.file(get.absent_key().to_owned(), serial);
+        let waiting = Waiting {
+            get,
+            calls: BTreeSet::new(),
+            _charge: charge,
+        };
+        self.waiting.insert(serial, waiting);
+    }
+
+    fn file(&mut self, absent_key: String, serial: Serial) {
+        self.by_key.entry(absent_key).or_default().insert(serial);
+    }
+
+    /// Has a call wait in the get of a question that is asked.
+    pub fn add(&mut self, call: CallId, question: &Question) {
+        if let Some(serial) = self.by_question.get(question)
+            && let Some(waiting) = self.waiting.get_mut(serial)
+        {
+            waiting.calls.insert(call);
+            self.by_call.insert(call, *serial);
+        }
+    }
+
+    pub fn remove(&mut self, call: CallId) {
+        if let Some(serial) = self.by_call.remove(&call)
+            && let Some(waiting) = self.waiting.get_mut(&serial)
+        {
+            waiting.calls.remove(&call);
+            if waiting.calls.is_empty() {
+                self.close(serial);
             }
         }
-        Some(get)
+    }
+
+    fn close(&mut self, serial: Serial) -> Option<Waiting> {
+        let waiting = self.waiting.remove(&serial)?;
+        self.by_question.remove(&waiting.get.question);
+        let key = waiting.get.absent_key();
+        if let Some(filed) = self.by_key.get_mut(key) {
+            filed.remove(&serial);
+            if filed.is_empty() {
+                self.by_key.remove(key);
+            }
+        }
+        Some(waiting)
     }
 
     /// Moves on the gets that were filed under a key which has been written.
-    pub fn serve(&mut self, key: &str, store: Contents<'_>, completed: &mut Completed) {
-        for call in self.by_key.remove(key).unwrap_or_default() {
-            let Some((mut get, charge)) = self.by_call.remove(&call) else {
+    pub fn serve(
+        &mut self,
+        key: &str,
+        keys: &mut Keys,
+        queues: &Queues,
+        completed: &mut Completed,
+    ) {
+        for serial in self.by_key.remove(key).unwrap_or_default() {
+            let Some(Waiting { get, .. }) = self.waiting.get_mut(&serial) else {
                 continue;
             };
-            match get.advance(store) {
-                Some(answer) => completed.push((call, answer.into())),
-                None => self.insert(call, get, charge),
+            let Some(answer) = get.advance(Contents { keys, queues }) else {
+                let absent_key = get.absent_key().to_owned();
+                self.file(absent_key, serial);
+                continue;
+            };
+            if let Some(Waiting { get, calls, .. }) = self.close(serial) {
+                get.leave_answer(&answer, keys);
+                let answer = Answer::from(answer);
+                for call in calls {
+                    self.by_call.remove(&call);
+                    completed.push((call, answer.clone()));
+                }
             }
         }
     }
@@ -164,12 +227,16 @@ impl WaitingGets {
     #[cfg(test)]
     pub fn assert_invariants(&self, store: Contents<'_>) {
         let filed: usize = self.by_key.values().map(BTreeSet::len).sum();
-        assert_eq!(filed, self.by_call.len());
-        assert!(self.by_key.values().all(|calls| !calls.is_empty()));
-        for (call, (get, _)) in &self.by_call {
-            assert!(self.by_key[get.absent_key()].contains(call));
+        assert_eq!([filed, self.by_question.len()], [self.waiting.len(); 2]);
+        assert!(self.by_key.values().all(|serials| !serials.is_empty()));
+        let mut call_count = 0;
+        for (serial, Waiting { get, calls, .. }) in &self.waiting {
+            assert!(self.by_key[get.absent_key()].contains(serial));
             assert!(get.find(store, get.absent_key()).is_none());
+            assert!(!calls.is_empty() && calls.iter().all(|call| self.by_call[call] == *serial));
+            call_count += calls.len();
         }
+        assert_eq!(call_count, self.by_call.len());
     }
 
     #[cfg(test)]

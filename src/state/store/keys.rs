@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
+use super::question::KeptAnswers;
 use crate::budget::{Blob, Payload};
 use crate::error::{Error, Result, error};
 use crate::state::answer::Update;
@@ -52,6 +53,8 @@ pub struct Keys {
     entries: BTreeMap<Arc<str>, Entry>,
     /// The keys of each claimant. It holds no empty set.
     claims: BTreeMap<ClientId, BTreeSet<Arc<str>>>,
+    /// They are here so that no change to an entry can miss them.
+    pub answers: KeptAnswers,
     pub unsaved: Dirty<Arc<str>>,
 }
 
@@ -110,6 +113,7 @@ impl Keys {
 
     /// For changing a value in place.
     pub fn value_mut(&mut self, key: &str) -> Option<&mut Blob> {
+        self.answers.note_change(key);
         self.unsaved.mark(|| key.into());
         self.entries.get_mut(key).map(|entry| &mut entry.value)
     }
@@ -151,6 +155,7 @@ impl Keys {
     /// Returns the generation of the entry that it replaces.
     pub fn insert(&mut self, key: Arc<str>, entry: Entry) -> Option<u64> {
         let owner = entry.owner;
+        self.answers.note_change(&key);
         self.unsaved.mark(|| key.clone());
         let old = self.entries.insert(key.clone(), entry);
         if let Some(old) = &old {
@@ -165,6 +170,7 @@ impl Keys {
     /// Returns the generation of the entry that it removes.
     pub fn remove(&mut self, key: &str) -> Option<u64> {
         let old = self.entries.remove(key)?;
+        self.answers.note_change(key);
         self.unsaved.mark(|| key.into());
         self.unclaim(old.owner, key);
         Some(old.generation)
@@ -194,6 +200,7 @@ impl Keys {
     pub fn carry_over(&mut self, generation: u64, chosen: impl Fn(ClientId) -> bool) {
         for (key, entry) in &mut self.entries {
             if entry.carry_over(generation, &chosen) {
+                self.answers.note_change(key);
                 self.unsaved.mark(|| key.clone());
             }
         }

@@ -7,18 +7,20 @@ mod generations;
 mod gets;
 mod items;
 mod keys;
+mod question;
 mod queues;
+mod reads;
 mod saving;
 mod watches;
 mod writes;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use self::counted_barriers::CountedBarriers;
-use self::gets::{Contents, Get, WaitingGets, Wants};
+use self::gets::WaitingGets;
 use self::keys::Keys;
+use self::question::{Question, Wants};
 use self::queues::Queues;
 use self::watches::{HISTORY, TASKS, Target, Watches};
 use super::answer::{Answer, Update};
@@ -95,34 +97,33 @@ impl Store {
     ) -> Outcome {
         let access = caller.access;
         self.restore_presets(access.oldest_generation());
+        let asking = |keys, wants| Question {
+            keys,
+            wants,
+            access,
+            counts_queues: false,
+        };
         let answer = match request {
             // Only valid, normalised keys are stored, so a hit needs no checks.
             Request::Get { key, timeout } => match self.keys.get(&key, access) {
                 Some(value) => Answer::value(value.clone()),
                 None => {
-                    let get = Get::new(vec![self.key(&key)?], Wants::OneValue, access);
-                    return self.get(now, caller, get, timeout);
+                    let question = asking(vec![key].into(), Wants::OneValue);
+                    return self.read(now, caller, question, Some(timeout));
                 }
             },
             Request::GetMany { keys, timeout } => {
-                let get = Get::new(self.each_key(&keys)?, Wants::Values, access);
-                return self.get(now, caller, get, timeout);
+                return self.read(now, caller, asking(keys, Wants::Values), Some(timeout));
             }
             Request::Contains { keys, timeout } => {
-                let mut get = Get::new(self.each_key(&keys)?, Wants::Presence, access);
-                match timeout {
-                    Some(timeout) => return self.get(now, caller, get, timeout),
-                    None => Answer::number(get.advance(self.contents()).is_some()),
-                }
+                return self.read(now, caller, asking(keys, Wants::Presence), timeout);
             }
             Request::KeysOrQueues { keys, timeout } => {
-                let wants = timeout.map_or(Wants::Presence, |_| Wants::Values);
-                let empty = Payload::new(Vec::new(), &self.budget).keep_anyway();
-                let mut get = Get::new(self.each_key(&keys)?, wants, access).or_queues(empty);
-                match timeout {
-                    Some(timeout) => return self.get(now, caller, get, timeout),
-                    None => Answer::number(get.advance(self.contents()).is_some()),
-                }
+                let question = Question {
+                    counts_queues: true,
+                    ..asking(keys, timeout.map_or(Wants::Presence, |_| Wants::Values))
+                };
+                return self.read(now, caller, question, timeout);
             }
             Request::TryGet { key } => {
                 Answer::value(self.keys.require(&self.key(&key)?, access)?.clone())
@@ -231,41 +232,10 @@ impl Store {
         normalise_key(path)
     }
 
-    fn each_key(&self, paths: &[String]) -> Result<Vec<String>> {
-        paths.iter().map(|path| self.key(path)).collect()
-    }
-
     /// Like a key, but it may be the root.
     fn path(&self, path: &str) -> Result<String> {
         check_name(path, self.limits.key_bytes)?;
         Ok(normalise(path))
-    }
-
-    fn contents(&self) -> Contents<'_> {
-        Contents {
-            keys: &self.keys,
-            queues: &self.queues,
-        }
-    }
-
-    /// Moves on the gets that waited for a key or a queue of this name.
-    fn serve_gets(&mut self, name: &str) {
-        let contents = Contents {
-            keys: &self.keys,
-            queues: &self.queues,
-        };
-        self.gets.serve(name, contents, &mut self.completed);
-    }
-
-    fn get(&mut self, now: Time, caller: &Caller, mut get: Get, timeout: Duration) -> Outcome {
-        if let Some(answer) = get.advance(self.contents()) {
-            return answer.map(Step::Done);
-        }
-        caller.check_may_wait()?;
-        let charge = self.budget.overdraw(get.cost())?;
-        self.gets.insert(caller.call, get, charge);
-        self.deadlines.set(caller.call, now, timeout);
-        Ok(Step::Wait(Wait::Store))
     }
 
     /// Opens a watch of the tasks, whose statuses are `present`.
@@ -371,8 +341,9 @@ impl Store {
             return;
         };
         let waited = show_duration(timeout);
-        if let Some(get) = self.gets.remove(call) {
+        if let Some(get) = self.gets.get(call) {
             let error = get.timed_out(self.contents(), &waited);
+            self.gets.remove(call);
             self.completed.push((call, error.into()));
         } else if let Some(error) = self.barriers.time_out(sessions, call, &waited) {
             self.completed.push((call, error.into()));

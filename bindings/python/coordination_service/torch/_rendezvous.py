@@ -14,6 +14,7 @@ from .. import _native
 from .._blame import closing, hold_back_uncaught
 from .._exit import end_agents_before_bare_exit
 from .._job import process_agent
+from ._gloo import read_in_bulk
 from ._progress import follow_groups, stop_following
 from ._store import Store
 
@@ -90,6 +91,7 @@ def _as_task(agent: service.Agent, rank: int | None, size: int | None, timeout: 
         _watched = agent
         _watch_for_the_end(agent)
     follow_groups(agent, scope, rank)
+    read_in_bulk()
     return Store(agent.store().scoped(f"{scope}/store"), timeout=timeout), rank, agent.world_size
 
 
