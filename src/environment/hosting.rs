@@ -24,6 +24,7 @@ pub struct Hosting {
 impl HostPlan for Hosting {
     fn start(self: Box<Self>, options: &ConnectOptions) -> Result<Hosted> {
         let mut builder = self.coordinator;
+        builder.is_leaders = true;
         builder.access = Access {
             tls: builder.access.tls.or(options.access.tls.clone()),
             no_auth: builder.access.no_auth || options.access.no_auth,

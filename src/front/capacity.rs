@@ -18,6 +18,8 @@ const OTHER_MAPPINGS: u64 = 4096;
 const THREAD_BYTES: u64 = SMALL_STACK as u64 + (96 << 10);
 /// Beyond the tasks' own: the least room for operators' commands, and for handshakes.
 const SPARE: usize = 4;
+/// If so few tasks do not fit, a limit is at fault, and relays are not the cure.
+const FEW_TASKS: usize = 256;
 
 #[derive(Clone, Debug)]
 pub struct Capacity {
@@ -111,6 +113,25 @@ impl Capacity {
             burst: 2 * tasks,
             shortage: None,
         })
+    }
+
+    /// Sets nothing aside for a large job that does not fit, whose tasks may yet come through relays.
+    pub fn with_relays_if_need_be(
+        limits: &Limits,
+        tasks: usize,
+        has_tls: bool,
+    ) -> Result<Capacity> {
+        match Capacity::of_this_process(limits, tasks, has_tls) {
+            Err(shortage) if tasks > FEW_TASKS => {
+                let mut capacity = Capacity::of_this_process(limits, 0, has_tls)?;
+                capacity.expect_any_number();
+                let shortage = format!("{}; or have them come through relays", shortage.message());
+                crate::logging::info!("{shortage}");
+                capacity.shortage = Some(shortage);
+                Ok(capacity)
+            }
+            capacity => capacity,
+        }
     }
 
     /// Hosts and relays may bring as many tasks as fit, and those all connect together.

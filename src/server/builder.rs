@@ -52,6 +52,8 @@ pub struct CoordinatorBuilder {
     pub(crate) timeouts: Timeouts,
     pub(crate) devices_timeout: Option<Duration>,
     pub(crate) single_generation: bool,
+    /// A task hosts it, so a launcher sends the others straight to it.
+    pub(crate) is_leaders: bool,
 }
 
 impl Default for CoordinatorBuilder {
@@ -76,6 +78,7 @@ impl Default for CoordinatorBuilder {
             timeouts: Timeouts::default(),
             devices_timeout: None,
             single_generation: false,
+            is_leaders: false,
         }
     }
 }
@@ -316,22 +319,13 @@ impl CoordinatorBuilder {
         let listener = open(&gate.check_for_network())?;
         gate.warn_if_open(listener.local_addr()?);
         let encrypts = gate.may_encrypt(listener.local_addr()?);
-        let may_have_relays = config.hosts.as_ref().is_none_or(|it| !it.is_standalone);
-        let (mut capacity, shortage) =
-            match Capacity::of_this_process(&config.limits, tasks, encrypts) {
-                Err(shortage) if may_have_relays && tasks > 0 => {
-                    let capacity = Capacity::of_this_process(&config.limits, 0, encrypts)?;
-                    let shortage =
-                        format!("{}; or have them come through relays", shortage.message());
-                    crate::logging::warn!("{shortage}");
-                    (capacity, Some(shortage))
-                }
-                capacity => (capacity?, None),
-            };
-        if may_have_relays && (config.hosts.is_some() || self.relayed || shortage.is_some()) {
+        let mut capacity = match self.is_leaders || config.hosts.is_some() {
+            true => Capacity::of_this_process(&config.limits, tasks, encrypts)?,
+            false => Capacity::with_relays_if_need_be(&config.limits, tasks, encrypts)?,
+        };
+        if config.hosts.as_ref().is_some_and(|it| !it.is_standalone) || self.relayed {
             capacity.expect_any_number();
         }
-        capacity.shortage = shortage;
         let http = match self.http {
             Some(address) => Some(bind(
                 &Address::parse(&address)?,

@@ -329,9 +329,9 @@ fn strangers_are_closed_and_the_barriers_go_on() {
 }
 
 #[test]
-fn too_few_descriptors_are_an_error_at_the_start_of_a_run_unless_the_limit_can_be_raised() {
+fn too_few_descriptors_are_an_error_at_the_start_unless_the_limit_can_be_raised() {
     has(
-        &output(limited("-n 64", "run -n 200 -- true"), 1),
+        &output(limited("-n 64", "serve --tasks 200 --bind 127.0.0.1:0"), 1),
         &["limit is 64", "need 408", "ulimit -n"],
     );
     listening(limited("-S -n 64", "serve --tasks 200 --bind 127.0.0.1:0"));

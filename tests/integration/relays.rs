@@ -87,7 +87,7 @@ fn relays_take_the_connections_that_were_set_aside_for_their_tasks() {
 
 #[test]
 fn a_direct_task_that_does_not_fit_is_told_why_at_once() {
-    let coordinator = with_connections(8, 12);
+    let coordinator = with_connections(300, 12);
     let _others =
         [(); 8].map(|()| Raw::welcomed(coordinator.address(), rand::random(), None, None));
     let refusal = Agent::builder(coordinator.address(), 0)
@@ -95,7 +95,7 @@ fn a_direct_task_that_does_not_fit_is_told_why_at_once() {
         .unwrap_err();
     has(
         &refusal.to_string(),
-        &["8 tasks need 24", "--max-connections", "relays"],
+        &["300 tasks need 608", "--max-connections", "relays"],
     );
 }
 

@@ -1,16 +1,17 @@
 """How gloo's ranks find each other."""
 
 import re
+import socket
 from pathlib import Path
 
 from jobs import run, script
 
 COUNTING = """
-    import json, os, subprocess, sys, torch.distributed as dist
+    import os, re, urllib.request, torch.distributed as dist
 
     def calls():
-        status = [os.path.join(os.path.dirname(sys.executable), "coordinator"), "status", "--json"]
-        return json.loads(subprocess.check_output(status))["counters"]["calls"]
+        metrics = urllib.request.urlopen(f"http://{os.environ['PAGE']}/metrics").read().decode()
+        return int(re.search(r"(?m)^coord.*_calls_total (.*)", metrics)[1])
 
     dist.init_process_group("gloo")
     dist.barrier()
@@ -38,7 +39,9 @@ LATE = """
 
 
 def test_a_rank_reads_all_addresses_in_one_call(tmp_path: Path) -> None:
-    ended = run("--torch -n 3", script(tmp_path, COUNTING))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        page = f"127.0.0.1:{probe.getsockname()[1]}"
+    ended = run(f"--torch -n 3 --no-auth --http {page}", script(tmp_path, COUNTING), PAGE=page)
     assert re.findall(r"rank: (\d+)", ended.output) == ["2"], ended.output
 
 
