@@ -25,6 +25,11 @@ fn start(tasks: usize) -> Server {
     Server::start_with("true", &format!("--tasks {tasks}"))
 }
 
+/// The generator proves no token, which would cost each link one round trip.
+pub fn start_for_generator(tasks: usize) -> Server {
+    Server::start_with("true", &format!("--tasks {tasks} --no-auth"))
+}
+
 /// The relays, and the processes of the tasks, which wait for [`go`].
 pub fn prepare_behind_relays(
     server: &Server,
@@ -100,7 +105,7 @@ pub fn real(tasks: usize) {
 }
 
 pub fn generated(tasks: usize) {
-    let server = start(tasks);
+    let server = start_for_generator(tasks);
     let mut generator = Generator::new(&server.address, tasks, tasks_per_link(tasks));
     let began = now();
     generator.join();

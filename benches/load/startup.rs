@@ -7,9 +7,11 @@ use coordination_service::{Agent, Result, Store};
 
 use crate::generator::{Generator, TASKS_PER_HOST};
 use crate::harness::{Server, TIMEOUT, go, moments, now, processor_time, report};
-use crate::relayed::{TASKS_PER_RACK, prepare_behind_relays};
+use crate::relayed::{TASKS_PER_RACK, prepare_behind_relays, start_for_generator};
 
-/// NCCL has an id for each 128 ranks, and this is as many as a job of 100,000 has.
+/// One in so many of NCCL's ranks sets an id.
+const RANKS_PER_ID: usize = 128;
+/// As many as a job of 100,000 has. A smaller job's setters share them out.
 const IDS: usize = 782;
 const ID: [u8; 128] = [7; 128];
 const COMMUNICATORS: usize = 3;
@@ -31,8 +33,12 @@ fn read_ids(agent: &Agent) -> Result<()> {
     for communicator in 0..COMMUNICATORS {
         thread::sleep(SPREAD.mul_f64((rank * 7919 % size) as f64 / size as f64));
         let keys = ids(communicator, IDS);
-        for key in keys.iter().skip(rank).step_by(size) {
-            store.set(key, ID)?;
+        if rank.is_multiple_of(RANKS_PER_ID) {
+            let own = keys.iter().skip(rank / RANKS_PER_ID);
+            store.set_many(
+                own.step_by(size.div_ceil(RANKS_PER_ID))
+                    .map(|key| (key, ID)),
+            )?;
         }
         assert_eq!(store.get_many(&keys, TIMEOUT)?, [ID; IDS]);
     }
@@ -91,13 +97,14 @@ pub fn gloo(tasks: usize) {
 
 /// Every rank waits before the first id is set, which is the most that the coordinator can have to hold.
 pub fn generated(tasks: usize) {
-    let server = Server::start_with("true", &format!("--tasks {tasks}"));
+    let server = start_for_generator(tasks);
     let mut generator = Generator::new(&server.address, tasks, TASKS_PER_RACK);
     generator.join();
-    let store = Store::connect(server.address.as_str()).unwrap();
+    let store = Store::builder(server.address.as_str()).no_auth(true);
+    let store = store.connect().unwrap();
     let (began, cpu) = (now(), server.process.cpu());
     for communicator in 0..COMMUNICATORS {
-        let keys = ids(communicator, tasks.div_ceil(128));
+        let keys = ids(communicator, tasks.div_ceil(RANKS_PER_ID));
         generator.start_reads(&keys);
         // The main lanes could overtake the reads, and so cannot show that those have been taken.
         generator.await_bulk_lanes();

@@ -22,6 +22,13 @@ pub struct Received {
     pub decoding: Charge,
 }
 
+impl Received {
+    /// Whether it has no payload, so that several callers can share it.
+    pub fn is_bare(&self) -> bool {
+        (self.payload.as_ref()).is_ok_and(|payload| payload.bytes.is_empty())
+    }
+}
+
 /// Reads one frame whole. A payload that is refused is skipped, so the connection stays usable.
 pub fn receive(
     Front { budget, lists, .. }: &Front,

@@ -38,6 +38,11 @@ fn take_bytes<'a>(input: &mut &'a [u8], count: usize) -> Result<&'a [u8]> {
         .ok_or_else(|| malformed("it ends inside a field"))
 }
 
+pub fn take_text<'a>(input: &mut &'a [u8]) -> Result<&'a str> {
+    let length = u32::take(input)? as usize;
+    str::from_utf8(take_bytes(input, length)?).map_err(|_| malformed("text is not UTF-8"))
+}
+
 impl Wire for u8 {
     fn put(&self, out: &mut Vec<u8>) {
         out.push(*self);
@@ -101,11 +106,7 @@ macro_rules! strings {
             }
 
             fn take(input: &mut &[u8]) -> Result<$string> {
-                let length = u32::take(input)? as usize;
-                match str::from_utf8(take_bytes(input, length)?) {
-                    Ok(text) => Ok(text.into()),
-                    Err(_) => Err(malformed("text is not UTF-8")),
-                }
+                take_text(input).map(Into::into)
             }
         }
     )+};

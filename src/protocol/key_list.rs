@@ -2,13 +2,12 @@
 
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::ops::Deref;
 use std::sync::{Arc, OnceLock, Weak};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::codec::Wire;
+use super::codec::{Wire, take_text};
 use crate::error::Result;
 
 /// What a key takes in memory beyond its text.
@@ -22,15 +21,35 @@ pub struct KeyList(Arc<Listed>);
 
 #[derive(Default)]
 struct Listed {
-    keys: Vec<String>,
-    text_bytes: usize,
+    keys: Packed,
     digest: OnceLock<u64>,
 }
 
+/// All the keys are in one string, since each link's thread would otherwise allocate for every key.
+#[derive(Default, PartialEq, Hash)]
+struct Packed {
+    text: String,
+    ends: Vec<usize>,
+}
+
 impl KeyList {
-    /// The memory that it takes.
+    pub fn len(&self) -> usize {
+        self.0.keys.ends.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &str> {
+        let Packed { text, ends } = &self.0.keys;
+        let starts = [&0].into_iter().chain(ends);
+        starts.zip(ends).map(|(start, end)| &text[*start..*end])
+    }
+
+    /// The memory that its keys take, once each is a string of its own.
     pub fn cost(&self) -> usize {
-        self.0.text_bytes + self.len() * KEY_OVERHEAD
+        self.0.keys.text.len() + self.len() * KEY_OVERHEAD
     }
 
     /// Whether it is worth keeping for the next reader, and small enough.
@@ -47,27 +66,15 @@ impl KeyList {
     }
 }
 
-impl From<Vec<String>> for KeyList {
-    fn from(keys: Vec<String>) -> KeyList {
-        KeyList(Arc::new(Listed {
-            text_bytes: keys.iter().map(String::len).sum(),
-            keys,
-            digest: OnceLock::new(),
-        }))
-    }
-}
-
-impl FromIterator<String> for KeyList {
-    fn from_iter<I: IntoIterator<Item = String>>(keys: I) -> KeyList {
-        Vec::from_iter(keys).into()
-    }
-}
-
-impl Deref for KeyList {
-    type Target = [String];
-
-    fn deref(&self) -> &[String] {
-        &self.0.keys
+impl<K: AsRef<str>> FromIterator<K> for KeyList {
+    fn from_iter<I: IntoIterator<Item = K>>(keys: I) -> KeyList {
+        let mut listed = Listed::default();
+        let Packed { text, ends } = &mut listed.keys;
+        for key in keys {
+            text.push_str(key.as_ref());
+            ends.push(text.len());
+        }
+        KeyList(Arc::new(listed))
     }
 }
 
@@ -87,17 +94,21 @@ impl Hash for KeyList {
 
 impl fmt::Debug for KeyList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.keys.fmt(f)
+        f.debug_list().entries(self.iter()).finish()
     }
 }
 
 impl Wire for KeyList {
     fn put(&self, out: &mut Vec<u8>) {
-        self.0.keys.put(out);
+        (self.len() as u32).put(out);
+        for key in self.iter() {
+            (key.len() as u32).put(out);
+            out.extend_from_slice(key.as_bytes());
+        }
     }
 
     fn take(input: &mut &[u8]) -> Result<KeyList> {
-        Vec::take(input).map(KeyList::from)
+        (0..u32::take(input)?).map(|_| take_text(input)).collect()
     }
 }
 
@@ -138,7 +149,7 @@ mod tests {
     fn equal_lists_become_one_and_dead_ones_are_forgotten() {
         let lists = KeyLists::default();
         let interned = |number: usize| {
-            let mut list = KeyList::from(vec!["a".to_owned(), number.to_string()]);
+            let mut list = KeyList::from_iter(["a", &number.to_string()]);
             lists.intern(&mut list);
             list
         };

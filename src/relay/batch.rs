@@ -67,16 +67,16 @@ impl Batch {
         now: Time,
         due: Time,
         mut senders: Vec<Control>,
+        may_wait: bool,
         heartbeat: Heartbeat,
     ) {
-        let may_wait = due > now;
         // One with news is not merged, since that would put it before older ones of its sender.
         let equal = self.recent().find_map(|upward| match upward {
             Upward::Message(Up::Heartbeats {
                 senders: others,
-                may_wait: true,
+                may_wait: they_may_wait,
                 heartbeat: theirs,
-            }) if may_wait && *theirs == heartbeat => Some(others),
+            }) if due > now && *they_may_wait == may_wait && *theirs == heartbeat => Some(others),
             _ => None,
         });
         match equal.filter(|others| others.len() + senders.len() <= MOST_CLIENTS) {

@@ -19,6 +19,8 @@ use crate::state::{ClientId, Time};
 
 /// How long a request may wait for its equals. Stragglers are judged by longer gaps than this.
 const LONGEST_HOLD: Duration = Duration::from_millis(2);
+/// The same for a read of a long list, while its equal is unanswered. That one's answer ends the hold.
+const LONGEST_LIST_HOLD: Duration = Duration::from_millis(50);
 
 /// Where a client's connections are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -138,14 +140,14 @@ impl Router {
         let Some(&first) = senders.first() else {
             return;
         };
-        // A client takes a heartbeat that is unanswered for an interval as lost, so the holds of all
-        // the relays on its way must add up to less.
-        let due = match peer {
-            Peer::Own if self.is_routine(now, first, &heartbeat) => self.next_ping,
-            Peer::Link(_) if may_wait => now + self.interval / 6,
-            _ => now,
+        // A client takes a heartbeat that is unanswered for an interval as lost. So two relays on its way
+        // may hold it, for a third of that each.
+        let (due, may_wait_again) = match peer {
+            Peer::Own if self.is_routine(now, first, &heartbeat) => (self.next_ping, true),
+            Peer::Link(_) if may_wait => (self.next_ping, false),
+            _ => (now, false),
         };
-        self.batch.add_heartbeats(now, due, senders, heartbeat);
+        (self.batch).add_heartbeats(now, due, senders, may_wait_again, heartbeat);
     }
 
     /// Whether a heartbeat was sent only because its time had come, so that nobody waits for its response.
@@ -186,7 +188,11 @@ impl Router {
         let payload = payload.map(|it| (!it.bytes.is_empty()).then(|| it.keep_anyway()));
         let is_large = matches!(&payload, Ok(Some(bytes)) if bytes.len() > BULKY_BYTES);
         let may_wait = self.coalescer.add_request(&callers, &request) && !is_large;
-        let due = if may_wait { now + LONGEST_HOLD } else { now };
+        let due = match may_wait {
+            true if request.is_bulk() => now + LONGEST_LIST_HOLD,
+            true => now + LONGEST_HOLD,
+            false => now,
+        };
         self.batch.add_requests(now, due, callers, request, payload);
         strangers
     }

@@ -91,7 +91,7 @@ fn hear(
 ///
 /// The relay may still know it, since a dismissal can overtake a welcome that waits for the disk.
 fn dismiss_if_stranger(core: &Core, link: &Link, client: ClientId) -> bool {
-    let is_stranger = core.relayed.peer_of(client) != Some(link.id);
+    let is_stranger = !core.relayed.has(link.id, client);
     if is_stranger {
         link.post(&Down::Dismiss { client });
     }

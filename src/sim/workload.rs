@@ -237,7 +237,7 @@ impl Workload {
                 return (Request::Push { queue }, self.item());
             }
             if self.one_in(8) {
-                let (keys, timeout) = (vec![queue].into(), Some(timeout));
+                let (keys, timeout) = ([queue].into_iter().collect(), Some(timeout));
                 return (Request::KeysOrQueues { keys, timeout }, Vec::new());
             }
             return (Request::Pop { queue, timeout }, Vec::new());

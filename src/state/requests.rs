@@ -22,6 +22,7 @@ const HOST_BYTES: usize = 255;
 
 impl State {
     pub(super) fn requests(&mut self, callers: Vec<link::Caller>, request: &Request) {
+        self.sessions.prefetch(callers.iter().map(|it| it.client));
         for caller in callers {
             let call = CallId::from(caller);
             // An earlier caller may have ended the slot's last call, whose reply would pass for this one's.

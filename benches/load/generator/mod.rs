@@ -21,9 +21,8 @@ use crate::harness::TIMEOUT;
 pub const TASKS_PER_HOST: usize = 8;
 /// The default heartbeat interval.
 const INTERVAL: Duration = Duration::from_millis(2500);
-/// The relay of a host, and that of a rack, send their routine heartbeats so many times in an interval.
-const HOST_BEATS: u32 = 3;
-const RACK_BEATS: u32 = 6;
+/// A relay sends its routine heartbeats so many times in an interval.
+const BEATS: u32 = 3;
 
 const MAIN: usize = 0;
 const BULK: usize = 1;
@@ -95,7 +94,6 @@ pub struct Generator {
     readable: OwnedFd,
     /// When each link next sends heartbeats.
     beats: BinaryHeap<Reverse<(Instant, usize)>>,
-    beats_per_interval: u32,
     /// The tasks that send heartbeats.
     is_alive: Vec<bool>,
     sequence: u64,
@@ -110,12 +108,7 @@ pub struct Generator {
 impl Generator {
     /// Opens the links. It is as if the relays had started, and their tasks had yet to.
     pub fn new(address: &str, tasks: usize, tasks_per_link: usize) -> Generator {
-        let beats_per_interval = match tasks_per_link {
-            TASKS_PER_HOST => HOST_BEATS,
-            _ => RACK_BEATS,
-        };
         let mut generator = Generator {
-            beats_per_interval,
             links: Vec::new(),
             readable: epoll::create(CreateFlags::CLOEXEC).unwrap(),
             beats: BinaryHeap::new(),
@@ -133,7 +126,7 @@ impl Generator {
                 epoll::add(&generator.readable, &lane.stream, data, EventFlags::IN).unwrap();
             }
             generator.links.push(link);
-            let phase = (INTERVAL / beats_per_interval).mul_f64(rand::random());
+            let phase = (INTERVAL / BEATS).mul_f64(rand::random());
             generator
                 .beats
                 .push(Reverse((Instant::now() + phase, index)));
@@ -245,7 +238,7 @@ impl Generator {
         let now = Instant::now();
         while let Some(&Reverse((due, index))) = self.beats.peek().filter(|it| it.0.0 <= now) {
             self.beats.pop();
-            let next = due + INTERVAL / self.beats_per_interval;
+            let next = due + INTERVAL / BEATS;
             self.beats.push(Reverse((next, index)));
             self.beat(index);
         }
@@ -263,9 +256,8 @@ impl Generator {
     fn beat(&mut self, index: usize) {
         let link = &mut self.links[index];
         link.beats += 1;
-        let turns = self.beats_per_interval;
-        let turn = link.beats % turns;
-        let is_due = |rank: &u32| rank % turns == turn && self.is_alive[*rank as usize];
+        let turn = link.beats % BEATS;
+        let is_due = |rank: &u32| rank % BEATS == turn && self.is_alive[*rank as usize];
         let senders = Vec::from_iter(link.ranks.clone().filter(is_due));
         if !senders.is_empty() {
             link.post(wire::heartbeats(&senders));

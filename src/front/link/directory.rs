@@ -31,6 +31,11 @@ impl<P: Copy + Eq + Hash> Directory<P> {
         self.peers.get(&client).copied()
     }
 
+    /// It looks only at that peer's clients, which lie close together in memory.
+    pub fn has(&self, peer: P, client: ClientId) -> bool {
+        (self.clients.get(&peer)).is_some_and(|clients| clients.contains_key(&client))
+    }
+
     pub fn clients(&self) -> impl Iterator<Item = (ClientId, P)> {
         self.peers.iter().map(|(client, peer)| (*client, *peer))
     }

@@ -4,6 +4,7 @@
 //! could delay those. A link is like a bundle of connections: it is never resumed, but its clients are.
 
 mod directory;
+mod gather;
 mod lane;
 mod places;
 pub mod reader;

@@ -4,6 +4,7 @@ use std::io::{self, BufReader, ErrorKind, Read};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::gather::Gatherer;
 use super::places::KeptLists;
 use super::{Lane, Link, LinkId, time_to_finish};
 use crate::error::{Result, error};
@@ -50,7 +51,9 @@ pub fn serve(
     params: &SessionParams,
 ) -> io::Result<()> {
     let timeout = link_timeout(params.heartbeat_timeout);
+    let gatherer = Gatherer::new(backend, &link);
     let source = LaneReader {
+        gatherer: &gatherer,
         link: &link,
         lane: &lane,
         pong_interval: heartbeat_interval(params.heartbeat_timeout) / 2,
@@ -58,7 +61,7 @@ pub fn serve(
     };
     let mut source = BufReader::with_capacity(READ_AHEAD, source);
     let ended = (connection.stream.set_read_timeout(timeout))
-        .and_then(|()| read_messages(backend, &link, frames, &mut source, params));
+        .and_then(|()| read_messages(backend, &link, &gatherer, frames, &mut source, params));
     if connection.is_retired() {
         // Its clients have yet to hear why this end is stopping.
         link.drain(Instant::now() + time_to_finish(params));
@@ -72,9 +75,10 @@ pub fn serve(
     ended
 }
 
-fn read_messages(
-    backend: &impl Backend,
+fn read_messages<B: Backend>(
+    backend: &B,
     link: &Arc<Link>,
+    gatherer: &Gatherer<'_, B>,
     frames: &mut FrameReader,
     source: &mut impl Read,
     params: &SessionParams,
@@ -91,6 +95,7 @@ fn read_messages(
                 match decode::<(u64, OwnRequest)>(&frames.fields(source, FIELD_BYTES)?) {
                     Ok((_, OwnRequest::ReachedAt { ip })) => *link.reached_at.lock() = Some(ip),
                     Ok((_, OwnRequest::KeepLists)) => {
+                        gatherer.pass_on();
                         lists = KeptLists::default();
                         link.post_forget_lists();
                     }
@@ -103,7 +108,8 @@ fn read_messages(
                 if let Some(refusal) = refusal {
                     received.payload = Err(refusal);
                 }
-                pass_on(backend, link, callers, received)?;
+                check_callers(&callers, &received)?;
+                gatherer.add(callers, received);
             }
             Up::Reads { callers, place } => {
                 let received = receive(backend.front(), params, frames, source)?;
@@ -112,9 +118,13 @@ fn read_messages(
                     // There may be room for the list when it is sent again.
                     link.post_forget_lists();
                 }
-                pass_on(backend, link, callers, received)?;
+                check_callers(&callers, &received)?;
+                gatherer.add(callers, received);
             }
-            message => backend.relayed(link, message),
+            message => {
+                gatherer.pass_on();
+                backend.relayed(link, message);
+            }
         }
     }
 }
@@ -143,33 +153,26 @@ fn with_kept_list(lists: &mut KeptLists, place: u8, mut read: Received) -> io::R
     Ok(read)
 }
 
-fn pass_on(
-    backend: &impl Backend,
-    link: &Arc<Link>,
-    callers: Vec<Caller>,
-    received: Received,
-) -> io::Result<()> {
-    let is_bare = (received.payload.as_ref()).is_ok_and(|it| it.bytes.is_empty());
-    if callers.len() > if is_bare { MOST_CLIENTS } else { 1 } {
-        return Err(invalid("a request has too many callers"));
+fn check_callers(callers: &[Caller], received: &Received) -> io::Result<()> {
+    let most = if received.is_bare() { MOST_CLIENTS } else { 1 };
+    match callers.len() <= most {
+        true => Ok(()),
+        false => Err(invalid("a request has too many callers")),
     }
-    match received.request {
-        Ok((_, request)) => backend.relayed_requests(link, callers, request, received.payload),
-        Err(undecodable) => link.post_reply(callers, &undecodable.into()),
-    }
-    Ok(())
 }
 
 /// Sends what has been posted before each read, so that the answers to one read go out together.
-struct LaneReader<'a> {
+struct LaneReader<'a, B> {
+    gatherer: &'a Gatherer<'a, B>,
     link: &'a Link,
     lane: &'a Arc<Lane>,
     pong_interval: Duration,
     last_pong: Instant,
 }
 
-impl Read for LaneReader<'_> {
+impl<B: Backend> Read for LaneReader<'_, B> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.gatherer.pass_on();
         self.link.flush();
         let count = self.lane.stream().reader().read(buffer)?;
         // Any bytes count as a ping, since a real one may be stuck behind a large value.

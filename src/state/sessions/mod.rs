@@ -8,6 +8,7 @@ mod slots;
 mod unsaved;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::hint::black_box;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -174,6 +175,15 @@ impl Sessions {
 
     pub fn get(&self, client: ClientId) -> Option<&Session> {
         self.known.get(&client)
+    }
+
+    /// Brings sessions into the processor's cache. In so short a loop the misses overlap, and among
+    /// 100,000 sessions they are most of what a heartbeat or an arrival costs.
+    pub fn prefetch(&self, clients: impl Iterator<Item = ClientId>) {
+        for session in clients.filter_map(|client| self.get(client)) {
+            let slot = session.slots.first().map(|slot| slot.sequence);
+            black_box((session.heard, session.rank, session.refusal.is_some(), slot));
+        }
     }
 
     /// In order.

@@ -33,7 +33,7 @@ use crate::cluster::task::TaskStatus;
 use crate::error::{Code, Result, error};
 use crate::limits::{Limits, check_name};
 use crate::protocol::key::{normalise, normalise_key};
-use crate::protocol::{Request, encode};
+use crate::protocol::{KeyList, Request, encode};
 use crate::status::HistoryEntry;
 use crate::text::{quoted, show_duration};
 
@@ -108,7 +108,7 @@ impl Store {
             Request::Get { key, timeout } => match self.keys.get(&key, access) {
                 Some(value) => Answer::value(value.clone()),
                 None => {
-                    let question = asking(vec![key].into(), Wants::OneValue);
+                    let question = asking(KeyList::from_iter([key]), Wants::OneValue);
                     return self.read(now, caller, question, Some(timeout));
                 }
             },
