@@ -1,5 +1,5 @@
 # A relay on each node, for the job in kubernetes.yaml. See deploying.md.
-# There, add --relayed to `coordinator serve`, and give the tasks these in place of COORDINATOR_ADDRESS:
+# There, give the tasks these in place of COORDINATOR_ADDRESS:
 #
 #   - name: COORDINATOR_ADDRESS
 #     valueFrom: {fieldRef: {fieldPath: status.hostIP}}

@@ -132,7 +132,6 @@ def with_relays() -> list[Json]:
     snippet = "\n".join(re.findall(r"^#(   .*)", manifest("kubernetes-relays.yaml"), re.MULTILINE))
     [parsed] = parse(f"apiVersion: v1\nkind: Snippet\nmetadata: {{name: snippet}}\nenv:\n{snippet}")
     *rest, coordinator, job = parse(manifest("kubernetes.yaml"))
-    container_of(coordinator)["args"].append("--relayed")
     task = container_of(job)
     task["env"] = [entry for entry in task["env"] if entry["name"] != "COORDINATOR_ADDRESS"] + parsed["env"]
     return [*rest, coordinator, job]
