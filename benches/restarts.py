@@ -2,9 +2,9 @@
 
     python benches/restarts.py rank|host|night [--script ddp|trainer] [--runs N] [--seconds N]
 
-`rank` kills one of two ranks on one host. `host` kills one of two hosts, with a third as a spare. Each time runs from the
-SIGKILL until the next training step has ended. `night` gives each launcher the same schedule of kills and hangs, counts
-the steps, and compares our account with the script's own clock. Its jobs run at once, with their faults far apart.
+`rank` kills one of two ranks on one host. `host` kills one of two hosts, with a third as a spare. Each time runs from
+the SIGKILL until the next training step has ended. `night` gives each launcher the same schedule of kills and hangs,
+counts the steps, and compares our account with the script's clock. Its jobs run at once, with their faults far apart.
 
 Run it with a Python that has this package, PyTorch, and for the Trainer transformers and accelerate.
 """

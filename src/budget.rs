@@ -140,14 +140,6 @@ impl Charge {
         )
     }
 
-    /// Moves all of it into a new charge.
-    pub fn hand_over(&mut self) -> Charge {
-        Charge {
-            budget: self.budget.clone(),
-            bytes: std::mem::take(&mut self.bytes),
-        }
-    }
-
     /// Shrinks to `bytes`, if it is more.
     pub fn lower_to(&mut self, bytes: usize) {
         let less = self.bytes.saturating_sub(bytes as u64);

@@ -21,8 +21,8 @@ struct Attached {
 
 pub struct Registry {
     attached: BTreeMap<Channel, Attached>,
-    /// Each task's control and call connections. The first of each kind is reserved for it.
-    by_task: Vec<[usize; 2]>,
+    /// Each task's control and call connections. The first of each kind is reserved for it, unless it has come by a link.
+    by_task: Vec<Option<[usize; 2]>>,
     /// The connections in use that are reserved for no task.
     shared_in_use: usize,
     shared_limit: usize,
@@ -36,7 +36,7 @@ impl Registry {
     pub fn new(tasks: usize, shared_limit: usize) -> Registry {
         Registry {
             attached: BTreeMap::new(),
-            by_task: vec![[0; 2]; tasks],
+            by_task: vec![Some([0; 2]); tasks],
             shared_in_use: 0,
             shared_limit,
             sentinels: BTreeMap::new(),
@@ -60,13 +60,14 @@ impl Registry {
 
     /// The count of a task's control connections, or with a slot of its call connections.
     fn held(&mut self, rank: Option<u32>, slot: Option<u32>) -> Option<&mut usize> {
-        let [control, calls] = self.by_task.get_mut(rank? as usize)?;
+        let [control, calls] = self.by_task.get_mut(rank? as usize)?.as_mut()?;
         Some(if slot.is_some() { calls } else { control })
     }
 
-    /// Makes the tasks' reserved places free for all. With relays, most tasks never take theirs.
-    pub fn end_reservations(&mut self) {
-        for held in std::mem::take(&mut self.by_task).into_iter().flatten() {
+    /// Makes a task's reserved places free for all, and so for further relays.
+    pub fn end_reservation(&mut self, rank: Option<u32>) {
+        let reserved = rank.and_then(|rank| self.by_task.get_mut(rank as usize)?.take());
+        for held in reserved.into_iter().flatten() {
             self.shared_limit += 1;
             self.shared_in_use += usize::from(held > 0);
         }

@@ -88,7 +88,7 @@ impl Connection {
         self.host.lease().ok().filter(|left| !left.is_zero())?;
         let (host, (sender, answer)) = (self.host.clone(), bounded(1));
         thread::Builder::new()
-            .spawn(move || sender.send(host.account()))
+            .spawn(move || drop(sender.send(host.account())))
             .ok()?;
         answer.recv_timeout(PATIENCE).ok()?.ok()
     }

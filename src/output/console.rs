@@ -37,7 +37,8 @@ static STREAMS_ARE_ONE: LazyLock<bool> =
     LazyLock::new(|| identity(io::stdout().as_fd()) == identity(io::stderr().as_fd()));
 
 static QUEUE: OnceLock<Sender<Message>> = OnceLock::new();
-static COPY: OnceLock<(Sender<Vec<u8>>, Receiver<Vec<u8>>)> = OnceLock::new();
+type Line = Vec<u8>;
+static COPY: OnceLock<(Sender<Line>, Receiver<Line>)> = OnceLock::new();
 static UNWRITTEN: AtomicUsize = AtomicUsize::new(0);
 static DROPPED: AtomicUsize = AtomicUsize::new(0);
 

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::codec::{Wire, take_text};
+use crate::budget::{Budget, Charge};
 use crate::error::Result;
 
 /// What a key takes in memory beyond its text.
@@ -23,6 +24,8 @@ pub struct KeyList(Arc<Listed>);
 struct Listed {
     keys: Packed,
     digest: OnceLock<u64>,
+    /// What pays for it while any link keeps it.
+    charge: Mutex<Weak<Charge>>,
 }
 
 /// All the keys are in one string, since each link's thread would otherwise allocate for every key.
@@ -50,6 +53,22 @@ impl KeyList {
     /// The memory that its keys take, once each is a string of its own.
     pub fn cost(&self) -> usize {
         self.0.keys.text.len() + self.len() * KEY_OVERHEAD
+    }
+
+    /// About what it takes on the wire, and as it is.
+    pub fn bytes(&self) -> usize {
+        self.0.keys.text.len() + self.len() * size_of::<usize>()
+    }
+
+    /// Charges it once, however many keep it.
+    pub fn charge(&self, budget: &Arc<Budget>) -> Result<Arc<Charge>> {
+        let mut shared = self.0.charge.lock();
+        let charge = match shared.upgrade() {
+            Some(charge) => charge,
+            None => Arc::new(budget.overdraw(self.bytes())?),
+        };
+        *shared = Arc::downgrade(&charge);
+        Ok(charge)
     }
 
     /// Whether it is worth keeping for the next reader, and small enough.

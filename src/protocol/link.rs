@@ -62,6 +62,7 @@ record!(Caller: client, slot, sequence);
 
 /// From a relay.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "most messages are heartbeats")]
 pub enum Up {
     /// The relay's host, which a root cause can then name.
     Name {

@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
+use crate::limits::BULKY_BYTES;
 use crate::protocol::link::LIST_PLACES;
 use crate::protocol::{KeyList, Request};
 use crate::state::Time;
 
-/// A shorter list costs no more to send than to name.
-const FEWEST_KEYS: usize = 8;
-/// After so long without use, both ends free what they have kept.
-const KEPT_FOR: Duration = Duration::from_secs(30);
+/// So long after their first use, both ends free what they have kept.
+const KEPT_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct SentLists {
@@ -18,7 +17,7 @@ pub struct SentLists {
     places: [KeyList; LIST_PLACES],
     next: usize,
     /// `None` while neither end holds anything.
-    last_use: Option<Time>,
+    first_use: Option<Time>,
 }
 
 impl SentLists {
@@ -30,8 +29,10 @@ impl SentLists {
 
     /// Gives the list of a read its place. If it is there already, the read's own list is emptied.
     pub fn place(&mut self, now: Time, request: &mut Request) -> Option<u8> {
+        let is_bulk = request.is_bulk();
         let keys = request.keys_mut()?;
-        if !self.is_offered || keys.len() < FEWEST_KEYS || !keys.may_be_kept() {
+        // A short list keeps to the main lane, where no large value can be ahead of it.
+        if !self.is_offered || !(is_bulk || keys.bytes() > BULKY_BYTES) || !keys.may_be_kept() {
             return None;
         }
         self.note_use(now);
@@ -46,12 +47,12 @@ impl SentLists {
     }
 
     pub fn note_use(&mut self, now: Time) {
-        self.last_use = Some(now);
+        self.first_use.get_or_insert(now);
     }
 
-    /// Forgets the lists if they have gone unused. Returns whether it did, and the upper end must be told.
+    /// Forgets the lists if their time is up. Returns whether it did, and the upper end must be told.
     pub fn expire(&mut self, now: Time) -> bool {
-        let has_expired = self.last_use.take_if(|it| now - *it >= KEPT_FOR).is_some();
+        let has_expired = self.first_use.take_if(|it| now - *it >= KEPT_FOR).is_some();
         if has_expired {
             self.places = Default::default();
         }
@@ -65,9 +66,7 @@ mod tests {
 
     /// The place, and whether the list has to be sent.
     fn send(lists: &mut SentLists, now: Time, name: usize) -> Option<(u8, bool)> {
-        let keys = (0..FEWEST_KEYS)
-            .map(|key| format!("{name}/{key}"))
-            .collect();
+        let keys = (0..100).map(|key| format!("{name}/{key}")).collect();
         let mut read = Request::Contains {
             keys,
             timeout: None,

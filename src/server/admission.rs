@@ -41,10 +41,11 @@ impl Shared {
         let is_sentinel = hello.role() == Role::Sentinel;
         if matches!(route, Route::Direct(_)) && !is_sentinel {
             let room = core.registry.check_room(hello, rank);
+            let is_new_task = rank.is_some() && hello.slot.is_none() && hello.resume.is_none();
             room.map_err(
-                |refusal| match (&self.capacity.shortage, rank, refusal.code()) {
+                |refusal| match (&self.capacity.shortage, is_new_task, refusal.code()) {
                     // A task would try again until its timeout.
-                    (Some(shortage), Some(_), Code::ResourceExhausted) => {
+                    (Some(shortage), true, Code::ResourceExhausted) => {
                         error!(FailedPrecondition, "{shortage}")
                     }
                     _ => refusal,
@@ -69,6 +70,7 @@ impl Shared {
                 }
                 Route::Link(link) => {
                     effects.close(core.registry.remove_client(client));
+                    core.registry.end_reservation(rank);
                     core.relayed.insert(link, hello.connection())
                 }
             };

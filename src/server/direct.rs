@@ -44,7 +44,6 @@ impl Backend for Shared {
         if hello.is_for_link() {
             core.check_running()?;
             self.config.check_run(hello)?;
-            core.registry.end_reservations();
             core.registry.check_room(hello, None)?;
             core.registry.take_over(hello, connection);
             return Ok(self.config.session_params(0));

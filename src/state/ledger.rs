@@ -60,6 +60,8 @@ pub struct Ledger {
     entered: BTreeSet<u32>,
     /// Recoverable tasks that have yet to be replaced. These are not saved.
     losses: BTreeMap<u32, Cause>,
+    /// What attempts took in which no task ever joined. It was start-up if one does after all, and is not saved.
+    before_first_join: Duration,
     is_unsaved: bool,
 }
 
@@ -115,6 +117,9 @@ impl Ledger {
     /// No time is entered twice, so it begins no sooner than the one before has ended.
     fn open_entry(&mut self, cause: Cause) {
         self.book_stage(cause.since);
+        if self.at.stage == Stage::Starting {
+            self.before_first_join += cause.since.saturating_sub(self.at.booked);
+        }
         self.at.booked = self.at.booked.max(cause.since);
         if self.account.interruptions.len() == KEPT {
             self.account.interruptions.remove(0);
@@ -200,6 +205,9 @@ impl Ledger {
         }
         self.at.usual = self.at.usual.max(self.at.stage);
         self.book_stage(now);
+        if self.at.usual >= Stage::Starting {
+            self.account.startup += std::mem::take(&mut self.before_first_join);
+        }
         self.at.stage = stage;
         self.entered.clear();
         let has_resumed = !self.is_losing() && stage > Stage::Starting;
@@ -236,7 +244,9 @@ impl Ledger {
             self.book_stage(cause.since);
         } else if self.is_open() {
             self.open_entry(cause);
-            self.at.stage = Stage::Training;
+            if self.at.stage > Stage::Starting {
+                self.at.stage = Stage::Training;
+            }
         } else {
             return;
         }
@@ -355,6 +365,21 @@ mod tests {
     }
 
     #[test]
+    fn the_failure_that_ends_a_job_is_not_charged_to_its_restarts() {
+        let mut ledger = training();
+        ledger.interrupt(
+            at(10),
+            cause(InterruptionKind::Failure, 10),
+            Stage::Stopping,
+        );
+        ledger.advance(at(12), Stage::Training);
+        ledger.interrupt(at(40), cause(InterruptionKind::Hang, 20), Stage::Stopping);
+        ledger.end(at(40), false);
+        let words = ledger.account(at(40)).to_string();
+        assert!(words.starts_with("1 restart cost 2s in all"), "{words}");
+    }
+
+    #[test]
     fn a_program_that_never_joins_works_from_its_start() {
         let mut ledger = Ledger::default();
         ledger.begin(at(0), Stage::Starting, 1);
@@ -365,6 +390,21 @@ mod tests {
         );
         ledger.advance(at(11), Stage::Starting);
         assert_eq!(parts(&ledger, 100), "1s to stop");
+    }
+
+    #[test]
+    fn the_time_before_a_first_join_is_not_training_whatever_interrupts_it() {
+        let mut ledger = Ledger::default();
+        ledger.begin(at(0), Stage::Starting, 1);
+        ledger.interrupt(
+            at(10),
+            cause(InterruptionKind::Failure, 10),
+            Stage::Stopping,
+        );
+        ledger.advance(at(10), Stage::Starting);
+        ledger.note_outage(at(25), cause(InterruptionKind::Outage, 20));
+        ledger.advance(at(30), Stage::FirstCollective);
+        assert_eq!(ledger.account(at(40)).training_share(), 0.25);
     }
 
     #[test]

@@ -162,11 +162,14 @@ impl fmt::Display for Account {
         } else {
             "interruption"
         };
+        // The failure that has ended the job is not among those that are counted.
+        let last = self.interruptions.last().filter(|it| it.is_last);
+        let last = last.map_or(Duration::ZERO, |it| it.lost.total());
         write!(
             f,
             "{} cost {} in all, and the job trained for {:.0}% of {}",
             counted(self.count as usize, noun),
-            show_duration(self.lost.total()),
+            show_duration(self.lost.total().saturating_sub(last)),
             (100.0 * self.training_share()).floor(),
             show_duration(self.elapsed),
         )

@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{ioctl_fionread, retry_on_intr};
 
 use super::keys::Keys;
+use super::poll::{IDLE_SECONDS, Poll};
 use super::wire::{self, Bytes, Call, STOP_WAITING, WAIT_CANCELLED, number, with_strings};
 use crate::error::{Code, Error, Result};
 use crate::transport::interrupt::interruptible;
@@ -53,10 +54,17 @@ impl Connection {
     /// A client that goes is no error.
     fn serve_calls(self: &Arc<Self>) -> Result<()> {
         let mut source = BufReader::new(&self.stream);
-        let mut awaited = None;
+        let (mut awaited, mut poll) = (None, Poll::default());
+        let idle = Timespec {
+            tv_sec: IDLE_SECONDS,
+            tv_nsec: 0,
+        };
         loop {
             if source.buffer().is_empty() {
                 self.is_busy.store(false, SeqCst);
+                if poll.is_watching() && !self.is_readable(Some(&idle)) {
+                    poll = Poll::default();
+                }
                 self.is_readable(None);
                 self.is_busy.store(true, SeqCst);
             }
@@ -67,7 +75,13 @@ impl Connection {
                 Err(_) => return Ok(()),
                 Ok(call) => call,
             };
-            let reply = self.answer(call, &mut awaited, !source.buffer().is_empty())?;
+            let reply = match poll.take(&self.keys, &call)? {
+                Some(is_present) => {
+                    awaited = None;
+                    vec![u8::from(!is_present)]
+                }
+                None => self.answer(call, &mut awaited, !source.buffer().is_empty())?,
+            };
             if (&self.stream).write_all(&reply).is_err() {
                 return Ok(());
             }

@@ -7,14 +7,12 @@
 //! | `names/hDIGEST` | that key, for a listing |
 //! | `passed/NAME/SIZE` | nothing; it is there once a barrier has had that many callers |
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-use super::poll::Poll;
 use super::wire::Bytes;
-use crate::agent::Store;
+use crate::agent::{Store, Watch};
 use crate::error::Result;
 use crate::text::hex;
 
@@ -26,7 +24,6 @@ pub struct Keys {
     values: Store,
     names: Store,
     passed: Store,
-    poll: Arc<Poll>,
 }
 
 /// The one path component that stands for a key.
@@ -49,15 +46,11 @@ impl Keys {
             values: store.scoped("keys"),
             names: store.scoped("names"),
             passed: store.scoped("passed"),
-            poll: Arc::default(),
         }
     }
 
     fn name_for_writing(&self, key: &[u8]) -> Result<String> {
         let name = name(key);
-        if Poll::is_for(&name) {
-            self.poll.forget();
-        }
         if name.starts_with('h') {
             // This outlives the key, since deleting it could race with another client's write.
             self.names.set(&name, key)?;
@@ -110,11 +103,13 @@ impl Keys {
     }
 
     pub fn check(&self, keys: &[Bytes]) -> Result<bool> {
-        match &names(keys)[..] {
-            [] => Ok(true),
-            [name] if Poll::is_for(name) => self.poll.check(&self.values, name),
-            names => self.values.has_keys_or_queues(names),
-        }
+        Ok(keys.is_empty() || self.values.has_keys_or_queues(&names(keys))?)
+    }
+
+    /// A direct task's watch would cost the coordinator a thread.
+    pub fn watch_if_relayed(&self, key: &[u8]) -> Option<Watch> {
+        let is_relayed = self.values.is_relayed().ok()?;
+        is_relayed.then(|| self.values.watch(name(key)).ok())?
     }
 
     /// Returns the values too, since a get usually follows.

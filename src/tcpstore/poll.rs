@@ -1,47 +1,50 @@
 //! The key that NCCL's watchdog checks on every rank each second, to hear that another rank has timed out.
 //!
 //! Behind a relay, a watch of it stands in for those checks. The key is only a signal that is polled, so hearing
-//! of another process's write a moment later changes nothing. No other key is treated so.
+//! of another connection's write a moment later changes nothing. No other key is treated so.
 
 use crossbeam_channel::TryRecvError;
-use parking_lot::Mutex;
 
-use crate::agent::{Store, Watch};
+use super::keys::Keys;
+use super::wire::Call;
+use crate::agent::Watch;
 use crate::error::Result;
 
-const POLLED: &str = "exception_dump";
+const POLLED: &[u8] = b"/exception_dump";
+/// A watch takes one of the agent's calls, so it ends once its connection has been idle for so many seconds.
+pub const IDLE_SECONDS: i64 = 5;
 
-/// The name of a key that was absent, and a watch of it.
+/// One connection's watch, since the key was last found absent.
 #[derive(Default)]
-pub struct Poll(Mutex<Option<(String, Watch)>>);
+pub struct Poll(Option<Watch>);
 
 impl Poll {
-    pub fn is_for(name: &str) -> bool {
-        name.ends_with(POLLED)
+    pub fn is_watching(&self) -> bool {
+        self.0.is_some()
     }
 
-    /// Whether the key is present. The store is asked only if it may have become so.
-    pub fn check(&self, store: &Store, name: &str) -> Result<bool> {
-        let mut absent = self.0.lock();
-        if let Some((watched, watch)) = &*absent
-            && watched == name
-            && matches!(watch.events().try_recv(), Err(TryRecvError::Empty))
-        {
+    /// Give it every call. Returns whether the key is present, if that is what the call asks.
+    pub fn take(&mut self, keys: &Keys, call: &Call) -> Result<Option<bool>> {
+        match call {
+            Call::Check(wanted) if wanted == &[POLLED] => return self.check(keys).map(Some),
+            Call::Check(_) | Call::Get(_) | Call::Wait(_) => {}
+            // A connection must see its own write.
+            _ => self.0 = None,
+        }
+        Ok(None)
+    }
+
+    fn check(&mut self, keys: &Keys) -> Result<bool> {
+        let is_quiet = |watch: &Watch| watch.events().try_recv() == Err(TryRecvError::Empty);
+        if self.0.as_ref().is_some_and(is_quiet) {
             return Ok(false);
         }
-        *absent = None;
-        if store.has_keys_or_queues(&[name.to_owned()])? {
-            return Ok(true);
+        self.0 = None;
+        let is_present = keys.check(&[POLLED.to_vec()])?;
+        if !is_present {
+            // A new watch reports a key that has been written since.
+            self.0 = keys.watch_if_relayed(POLLED);
         }
-        // A direct task's watch would cost the coordinator a thread. A new watch reports a key that is present.
-        if store.is_relayed()? {
-            *absent = store.watch(name).ok().map(|watch| (name.to_owned(), watch));
-        }
-        Ok(false)
-    }
-
-    /// Call it before a write of the key, which the writer's next check must see.
-    pub fn forget(&self) {
-        *self.0.lock() = None;
+        Ok(is_present)
     }
 }

@@ -3,11 +3,12 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::{fs, thread};
 
-use coordination_service::status::{HistoryEntry, HistoryKind};
+use coordination_service::status::{HistoryEntry, HistoryKind, HostState};
 use coordination_service::{Agent, Code, Coordinator, Store, TaskId};
 use rustix::process::Signal;
 use serde_json::Value;
 
+use crate::support::job::Job;
 use crate::support::process::*;
 use crate::support::*;
 
@@ -368,7 +369,7 @@ fn a_coordinator_that_carries_on_adds_only_its_own_entries_to_the_file() {
 
 #[test]
 fn a_log_directory_keeps_runs_apart_and_tells_their_story() {
-    let job = crate::support::job::Job::of(
+    let job = Job::of(
         "echo pid $$; printf 'Traceback (most recent call last):\\n  File x\\nKeyError: 1\\n' >&2; exit 3",
     );
     let old = job.scratch.path("logs/generation-1");
@@ -411,4 +412,30 @@ fn a_log_directory_keeps_runs_apart_and_tells_their_story() {
         2,
         "{story}"
     );
+}
+
+#[test]
+fn no_link_leads_into_an_earlier_run() {
+    let job = Job::of("echo hello; exit 3");
+    output(job.host("a", "-n 1 --log-dir logs --max-restarts 1"), 1);
+    let second = job.scratch.path("logs/generation-2/worker-0.log");
+    assert!(fs::exists(&second).unwrap());
+    output(job.host("a", "-n 1 --log-dir logs"), 1);
+    assert!(!fs::exists(&second).unwrap());
+}
+
+#[test]
+fn a_holder_that_runs_no_tasks_still_writes_each_failure() {
+    let mut job = Job::of("[ $COORDINATOR_HOST = a ] && exec sleep 60; exit 3");
+    let _holder = job.hold("-n 1 --nodes 1 --log-dir logs --max-restarts 1");
+    job.await_state("a", |state| state == HostState::Active);
+    let _spare = job.join("b", "-n 1");
+    job.await_state("b", |state| state == HostState::Spare);
+    job.store().drain("a").unwrap();
+    let mut runs = fs::read_dir(job.scratch.path("logs")).unwrap().flatten();
+    let run = runs.find(|it| it.path().join("history.jsonl").exists());
+    let file = run.unwrap().path().join("generation-2/failure.txt");
+    eventually("the first failure is written", || {
+        fs::read_to_string(&file).is_ok_and(|text| text.contains("exited with code 3"))
+    });
 }

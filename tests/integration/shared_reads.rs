@@ -101,3 +101,15 @@ fn equal_waits_are_held_once_and_each_keeps_its_own_timeout() {
         set_all(&coordinator, &keys);
     });
 }
+
+#[test]
+fn a_list_that_many_links_keep_is_charged_once() {
+    let coordinator = serve(tasks(1).limits(Limits::default().store_bytes(256 << 10)));
+    let relays = [(); 8].map(|()| relay_to(coordinator.address()));
+    let keys = keys(0);
+    for relay in &relays {
+        let store = Store::connect(relay.address()).unwrap();
+        assert_eq!(store.contains_all(&keys), Ok(false));
+        store.set("value", [0; 10_000]).unwrap();
+    }
+}

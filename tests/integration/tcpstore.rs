@@ -82,6 +82,11 @@ fn nccls_poll_stays_behind_its_relay_until_the_key_is_set() {
         2
     );
 
+    eventually("an idle connection's watch ends", || {
+        hub.status().watchers == 0
+    });
+    assert!(!is_present());
+
     hub.store().set("keys/kexception_dump", "3").unwrap();
     eventually("another rank's write is seen", is_present);
     hub.store().delete("keys/kexception_dump").unwrap();

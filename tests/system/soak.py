@@ -1,16 +1,16 @@
-"""Runs hosts, relays, TLS, a state directory and Python tasks together, and kills every kind of process at random.
+"""Runs `coordinator torchrun --warm` across hosts, with relays, a state directory and the default token and TLS.
 
     python tests/system/soak.py [--seconds N] [--seed N]
 
-The interpreter must have the package. It runs in a network namespace of its own, and needs no root.
-Two coordinators share a directory. Of four hosts one is a spare, and two come through a rack's relay.
+First it hangs tasks and kills every kind of process at random. For the last third it hits only tasks, and the memory
+of all that lasts must stay level. Two coordinators share a directory. Of four hosts one is a spare, and two come
+through a rack's relay. The interpreter must have the package and PyTorch. It has a network namespace of its own.
 """
 
 import argparse
 import json
 import os
 import random
-import secrets
 import signal
 import subprocess
 import sys
@@ -22,10 +22,14 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-HOSTS, TASKS_PER_HOST = 3, 2
+HOSTS, TASKS_PER_HOST = 3, 1
 PATIENCE = 90
-COORDINATORS = "127.0.0.1:7001,127.0.0.1:7002"
-RACK = "127.0.0.1:7003"
+# It is not 127.0.0.1, so that connections to it have TLS.
+IP = "192.0.2.1"
+COORDINATORS = f"{IP}:7001,{IP}:7002"
+RACK = f"{IP}:7003"
+# What a process may gain in the second half of the last third.
+GROWTH_KIB = 512
 
 
 class Step(NamedTuple):
@@ -37,13 +41,14 @@ class Step(NamedTuple):
 
 def commands(directory: Path) -> dict[str, list[str]]:
     serve = f"serve --nodes {HOSTS} --max-restarts unlimited --state-dir state --standby --exit-when-done"
-    task = [sys.executable, str(Path(__file__).resolve().with_name("soak_task.py")), str(directory)]
+    serve += " --hang-timeout 15s --run-id none"
+    task = [str(Path(__file__).resolve().with_name("soak_task.py")), str(directory)]
     named = {"rack": f"relay --address {COORDINATORS} --bind {RACK}".split()}
     for index, address in enumerate(COORDINATORS.split(",")):
         named[f"coordinator{index}"] = f"{serve} --bind {address}".split()
     for index in range(HOSTS + 1):
         upstream = RACK if index % 2 else COORDINATORS
-        named[f"n{index}"] = [*f"run --join {upstream} -n {TASKS_PER_HOST} --".split(), *task]
+        named[f"n{index}"] = [*f"torchrun --warm --join {upstream} --nproc-per-node {TASKS_PER_HOST}".split(), *task]
     return named
 
 
@@ -51,13 +56,18 @@ class Soak:
     def __init__(self, directory: Path, seed: int) -> None:
         self.directory = directory
         self.random = random.Random(seed)
-        self.variables = {"PATH": os.environ["PATH"], "COORDINATOR_TLS": "1", "COORDINATOR_TOKEN": secrets.token_hex()}
+        self.variables = {"PATH": os.environ["PATH"], "HOME": str(directory), "GLOO_SOCKET_IFNAME": "lo"}
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.steps = (directory / "steps").open("a+")
         self.generation = 0
+        # A host's memory grows when it first runs tasks.
+        self.unused: set[str] = set()
+        self.pauses: dict[str, list[float]] = defaultdict(list)
         self.tasks: dict[int, Step] = {}
 
     def start(self, name: str) -> None:
+        if name.startswith("n"):
+            self.unused.add(name)
         with (self.directory / f"{name}.log").open("a") as log:
             self.processes[name] = subprocess.Popen(
                 [Path(sys.executable).with_name("coordinator"), *commands(self.directory)[name]],
@@ -74,6 +84,7 @@ class Soak:
             assert step.generation >= self.generation, "two generations ran at once"
             self.generation = step.generation
             self.tasks[step.rank] = step
+            self.unused.discard(step.host)
         return steps
 
     def await_progress(self) -> None:
@@ -120,6 +131,15 @@ class Soak:
         os.kill(task.pid, signal.SIGKILL)
         return f"worker:{task.rank} "
 
+    def kill_progress(self) -> str:
+        task = self.any_task()
+        (self.directory / f"hang-{task.pid}").touch()
+        deadline = time.monotonic() + PATIENCE
+        while self.generation not in self.failures():
+            assert time.monotonic() < deadline, "the hang was not ended"
+            time.sleep(1)
+        return f"worker:{task.rank} "
+
     def kill_host(self) -> str:
         host = self.any_task().host
         self.restart(host)
@@ -129,7 +149,7 @@ class Soak:
         (spare,) = {f"n{index}" for index in range(HOSTS + 1)} - {task.host for task in self.tasks.values()}
         self.restart(spare)
 
-    def kill_reaper(self) -> None:
+    def kill_reaper_and_standbys(self) -> None:
         run = self.processes[self.any_task().host].pid
         lists = Path(f"/proc/{run}/task").glob("*/children")
         children = {int(pid) for path in lists for pid in path.read_text().split()}
@@ -142,7 +162,7 @@ class Soak:
     def kill_coordinator(self) -> None:
         self.restart(self.coordinator(is_serving=True))
 
-    def kill_standby(self) -> None:
+    def kill_waiting_coordinator(self) -> None:
         self.restart(self.coordinator(is_serving=False))
 
     def kill_all_upstream(self) -> None:
@@ -165,20 +185,37 @@ class Soak:
             assert cause and culprit in cause, f"{culprit} was killed, and the root cause is {cause}"
             assert self.generation == generation + 1, f"one kill cost several restarts: {self.failures()}"
 
+    def survive_for(self, seconds: float, kills: list[Callable[[], str | None]]) -> None:
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            for kill in self.random.sample(kills, len(kills)):
+                # Sometimes long enough for the standbys to be ready.
+                time.sleep(self.random.choice([0, 0.5, 1, 12]))
+                print(f"{time.strftime('%T')} {kill.__name__}", file=sys.stderr, flush=True)
+                began = time.monotonic()
+                self.survive(kill)
+                self.pauses[kill.__name__].append(time.monotonic() - began)
+
+    def memory(self) -> dict[str, int]:
+        pids = {name: process.pid for name, process in self.processes.items() if name not in self.unused}
+        statuses = {name: Path(f"/proc/{pid}/status").read_text() for name, pid in pids.items()}
+        return {name: int(status.split("RssAnon:")[1].split()[0]) for name, status in statuses.items()}
+
     def run(self, seconds: float) -> None:
         for name in commands(self.directory):
             self.start(name)
         self.await_progress()
-        kills = [getattr(self, name) for name in dir(self) if name.startswith("kill_")]
-        pauses = defaultdict(list)
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
-            for kill in self.random.sample(kills, len(kills)):
-                time.sleep(self.random.uniform(0, 1))
-                print(f"{time.strftime('%T')} {kill.__name__}", file=sys.stderr, flush=True)
-                began = time.monotonic()
-                self.survive(kill)
-                pauses[kill.__name__].append(time.monotonic() - began)
+        self.survive_for(seconds * 2 / 3, [getattr(self, name) for name in dir(self) if name.startswith("kill_")])
+        samples = []
+        for _ in range(2):
+            self.survive_for(seconds / 6, [self.kill_task, self.kill_task, self.kill_progress])
+            samples.append(self.memory())
+        before, after = samples
+        print("memory, KiB:", ", ".join(f"{name} {before[name]} to {after[name]}" for name in before))
+        assert all(after[name] - before[name] <= GROWTH_KIB for name in before), "memory is not level"
+        warm = (self.directory / "warm").read_text().split()
+        assert "True" in warm, "no task started warm"
+        print(f"{warm.count('True')} of {len(warm)} tasks started warm")
 
         members = {task.host for task in self.tasks.values()}
         (self.directory / "stop").touch()
@@ -186,7 +223,7 @@ class Soak:
             assert self.processes[host].wait(PATIENCE) == 0, f"{host} did not finish"
         fences = [int(line) for line in (self.directory / "fences").read_text().split()]
         assert fences == sorted(set(fences)), "the fences did not rise"
-        for name, times in sorted(pauses.items()):
+        for name, times in sorted(self.pauses.items()):
             print(f"{name}: {len(times)} times; stepping again after {median(times):.1f} s, at most {max(times):.1f} s")
         print(f"ok: the soak, with {self.generation} generations and {len(fences)} grants of a lock")
 
@@ -198,7 +235,8 @@ def main() -> None:
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not args.isolated:
-        isolate = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        network = f'ip link set lo up && ip address add {IP}/32 dev lo && exec "$@"'
+        isolate = ["unshare", "--map-root-user", "--net", "sh", "-c", network, "sh"]
         os.execvp("unshare", [*isolate, sys.executable, *sys.argv, "--isolated"])
 
     with tempfile.TemporaryDirectory() as directory:

@@ -97,6 +97,8 @@ class HostStatus(TypedDict):
     host: str
     state: str
     """`active`, `spare`, `waiting`, `draining`, `set_aside`, `unfit`, `lost` or `left`. Later releases may add more."""
+    since: str | None
+    """When it came into that state, unless that was before this coordinator started."""
     ranks: _Ranks
     failures: int
     """How many restarts it has been the root cause of."""

@@ -72,7 +72,18 @@ class Job:
         (self.directory / "train.py").write_text(SCRIPT.replace("= SETTING", f"= {setting}"))
 
     def start(self, options: str = "--address-file address", program: str = "train.py", host: str = "a") -> None:
-        command = [*self.wrapper, COORDINATOR, "run", "--warm", "-n", "1", "--max-restarts", "5", *options.split(), "--"]
+        command = [
+            *self.wrapper,
+            COORDINATOR,
+            "run",
+            "--warm",
+            "-n",
+            "1",
+            "--max-restarts",
+            "5",
+            *options.split(),
+            "--",
+        ]
         with (self.directory / "log").open("a") as log:
             variables = self.env | {"COORDINATOR_HOST": host}
             command += [sys.executable, *program.split(), "an argument"]
@@ -159,6 +170,69 @@ def test_a_script_that_sets_another_value_starts_cold(job: Job) -> None:
     assert facts["facts"]["setting"] == "1"
 
 
+@pytest.mark.parametrize(("restart", "setting"), [("0", None), ("1", "set")])
+def test_a_script_that_sets_a_variable_only_in_some_starts_starts_cold(job: Job, restart: str, setting: Any) -> None:
+    setter = f'os.chdir("base")\nif count == "{restart}": os.environ["SETTING"] = "set"\nimport library\nos.chdir("..")'
+    (job.directory / "train.py").write_text(SCRIPT.replace('os.environ["SETTING"] = SETTING', setter))
+    job.start()
+    facts = job.restart()
+    job.assert_cold(facts, "the script gives SETTING another value")
+    assert facts["facts"]["setting"] == setting
+
+
+@pytest.mark.parametrize(("lazy", "preloaded"), [("", ["lazy"]), ("import os; os.getenv('SETTING')", [])])
+def test_a_variable_that_is_set_after_joining_costs_no_restart(job: Job, lazy: str, preloaded: list[str]) -> None:
+    (job.packages / "lazy.py").write_text(lazy)
+    late = SCRIPT.replace("= SETTING", '= "early"').replace("import lazy", 'os.environ["SETTING"] = count\nimport lazy')
+    (job.directory / "train.py").write_text(late)
+    job.start()
+    assert job.restart()["preloaded"] == [*preloaded, "library"]
+
+
+def test_a_standby_does_not_run_a_program_that_is_an_import(job: Job) -> None:
+    before, after = (job.directory / "train.py").read_text().split("import lazy\n")
+    (job.directory / "train.py").write_text(before + "import lazy")
+    (job.packages / "lazy.py").write_text("from __main__ import *\nopen('ran', 'a').write('l')\n" + after)
+    job.start()
+    assert job.restart()["preloaded"] == ["library"]
+    assert (job.directory / "ran").read_text() == "0l1l"
+
+
+@pytest.mark.parametrize(("name", "why"), [("lazy", "shadows a module"), ("sitecustomize", "must run before")])
+def test_the_users_file_on_the_path_starts_cold(job: Job, name: str, why: str) -> None:
+    own = job.directory / "own" / f"{name}.py"
+    own.parent.mkdir()
+    job.env["PYTHONPATH"] = f"{own.parent}:{job.packages}"
+    if name == "sitecustomize":
+        own.touch()
+    job.start()
+    job.assert_cold(job.restart(change=own.touch), why)
+
+
+@pytest.mark.parametrize(
+    ("before", "why"),
+    [
+        ('if count == "1": sys.path.insert(0, "vendor")', "library.py' shadows a module"),
+        ('sys.stderr = open("own log", "w")', "redirects its output before an import that logs"),
+    ],
+)
+def test_what_a_script_prepares_for_an_import_starts_cold(job: Job, before: str, why: str) -> None:
+    (job.directory / "vendor").mkdir()
+    for directory in (job.packages, job.directory / "vendor"):
+        (directory / "library.py").write_text(LIBRARY + "import logging; handler = logging.StreamHandler()")
+    (job.directory / "train.py").write_text(SCRIPT.replace('os.environ["SETTING"] = SETTING', before))
+    job.start()
+    job.assert_cold(job.restart(), why)
+
+
+def test_an_imports_warning_filters_come_before_those_that_the_script_has_set_earlier(job: Job) -> None:
+    (job.packages / "library.py").write_text(LIBRARY + "import warnings; warnings.filterwarnings('ignore', 'benign')")
+    strict = 'import warnings; warnings.simplefilter("error", UserWarning); import library; warnings.warn("benign")'
+    (job.directory / "train.py").write_text(SCRIPT.replace('os.environ["SETTING"] = SETTING', strict))
+    job.start()
+    assert job.restart()["preloaded"] == ["lazy", "library"]
+
+
 def test_a_standby_that_has_died_starts_cold(job: Job) -> None:
     def kill_standby() -> None:
         os.kill(job.standby(), signal.SIGKILL)
@@ -206,7 +280,7 @@ def test_a_standby_stops_before_an_import_that_draws_a_number_or_runs_the_users_
 
 
 def test_a_spare_is_warm(job: Job) -> None:
-    job.write_script('"plain"')
+    job.write_script('"true"')
     job.start("--nodes 1 --bind 127.0.0.1:0 --address-file address")
     job.facts(0)
     address = (job.directory / "address").read_text().strip()

@@ -1,6 +1,8 @@
 //! What the upper end of a link knows that both ends keep, so that it crosses the link only once.
 
-use crate::budget::{Charge, WeakBlob};
+use std::sync::Arc;
+
+use crate::budget::{Budget, Charge, WeakBlob};
 use crate::error::Result;
 use crate::protocol::link::{LIST_PLACES, PLACES, Source};
 use crate::protocol::{KeyList, Reply};
@@ -62,7 +64,9 @@ fn source(place: usize, is_kept: bool) -> Source {
 
 /// The lists that the relay has sent on a lane, each with what pays for it, or else why it was refused.
 #[derive(Default)]
-pub struct KeptLists([Option<(Result<KeyList>, Charge)>; LIST_PLACES]);
+pub struct KeptLists([Option<Result<ChargedList>>; LIST_PLACES]);
+
+type ChargedList = (KeyList, Arc<Charge>);
 
 impl KeptLists {
     /// Keeps a list, or gives the kept one for an empty list. Returns `None` if that breaks the protocol.
@@ -70,14 +74,14 @@ impl KeptLists {
         &mut self,
         place: u8,
         list: Result<KeyList>,
-        charge: Charge,
+        budget: &Arc<Budget>,
     ) -> Option<Result<KeyList>> {
         let kept = self.0.get_mut(usize::from(place))?;
         match &list {
             Ok(keys) if keys.is_empty() => {}
             Ok(keys) if !keys.may_be_kept() => return None,
-            _ => *kept = Some((list, charge)),
+            _ => *kept = Some(list.and_then(|keys| Ok((keys.clone(), keys.charge(budget)?)))),
         }
-        kept.as_ref().map(|(list, _)| list.clone())
+        Some(kept.clone()?.map(|(list, _)| list))
     }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::gather::Gatherer;
 use super::places::KeptLists;
 use super::{Lane, Link, LinkId, time_to_finish};
+use crate::budget::Budget;
 use crate::error::{Result, error};
 use crate::front::backend::Backend;
 use crate::front::connection::Connection;
@@ -113,7 +114,8 @@ fn read_messages<B: Backend>(
             }
             Up::Reads { callers, place } => {
                 let received = receive(backend.front(), params, frames, source)?;
-                let received = with_kept_list(&mut lists, place, received)?;
+                let received =
+                    with_kept_list(&mut lists, place, received, &backend.front().budget)?;
                 if received.request.is_err() {
                     // There may be room for the list when it is sent again.
                     link.post_forget_lists();
@@ -134,7 +136,12 @@ fn invalid(fault: &str) -> io::Error {
 }
 
 /// Keeps a read's list in a place, or gives it the one that is there.
-fn with_kept_list(lists: &mut KeptLists, place: u8, mut read: Received) -> io::Result<Received> {
+fn with_kept_list(
+    lists: &mut KeptLists,
+    place: u8,
+    mut read: Received,
+    budget: &Arc<Budget>,
+) -> io::Result<Received> {
     let sent = match &read.request {
         Ok((_, request)) => Ok(request
             .keys()
@@ -142,7 +149,7 @@ fn with_kept_list(lists: &mut KeptLists, place: u8, mut read: Received) -> io::R
             .clone()),
         Err(refusal) => Err(refusal.clone()),
     };
-    let kept = lists.resolve(place, sent, read.decoding.hand_over());
+    let kept = lists.resolve(place, sent, budget);
     let kept = kept.ok_or_else(|| invalid("a read names a list that is not kept"))?;
     read.request = read.request.and_then(|(sequence, mut request)| {
         if let Some(keys) = request.keys_mut() {

@@ -1,8 +1,8 @@
 //! `--log-dir`: a directory for each run, with its tasks' output, its launchers' logs and its failures.
 //!
-//! The paths without a run's directory are links into the latest that has had that task and generation.
+//! The paths without a run's directory are links into the latest run.
 
-use std::fs::{self, File};
+use std::fs::{self, DirEntry, File};
 use std::io::{self, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -66,6 +66,7 @@ impl LogDir {
         let ((sender, errands), (open, ended)) = (bounded(BACKLOG), bounded(0));
         let _ = thread::Builder::new().spawn(move || {
             let (mut log, lines) = (LogFile::open(own_log), console::keep_copy());
+            unlink_other_runs(&path, &run);
             loop {
                 select! {
                     recv(lines) -> line => log.write(&line.unwrap_or_default()),
@@ -123,6 +124,22 @@ fn task_file(generation: u64, task: &TaskId) -> PathBuf {
         task.index()
     )
     .into()
+}
+
+/// Otherwise a later generation of an earlier run would pass for this run's last.
+fn unlink_other_runs(directory: &Path, run: &str) {
+    let entries = |path: &Path| fs::read_dir(path).into_iter().flatten().flatten();
+    let is_generation = |it: &DirEntry| it.file_name().to_string_lossy().starts_with("generation-");
+    for generation in entries(directory).filter(is_generation) {
+        for file in entries(&generation.path()) {
+            let target = fs::read_link(file.path()).unwrap_or_default();
+            if target.to_string_lossy().starts_with("../run-")
+                && !target.starts_with(format!("../{run}"))
+            {
+                let _ = fs::remove_file(file.path());
+            }
+        }
+    }
 }
 
 fn link(directory: &Path, run: &str, file: &Path) -> io::Result<()> {

@@ -98,6 +98,7 @@ struct Supervisor {
     warming: Warming,
     /// That of the log directory, while this host holds the coordinator.
     logged_history: Option<HistoryFile>,
+    logged: logs::Logged,
 }
 
 /// Runs this host's part in the job, and returns its exit status. `on_policy` gets the coordinator's.
@@ -136,6 +137,7 @@ pub fn supervise(mut setup: Setup, on_policy: impl FnOnce(&Policy)) -> Result<u8
         backoff: Backoff::default(),
         warming: Warming::default(),
         logged_history: None,
+        logged: Default::default(),
     };
     supervisor.open_logs();
     supervisor.introduce_tasks();
@@ -308,6 +310,7 @@ impl Supervisor {
             self.open_history();
         }
         self.keep_warm(now);
+        self.log_others_failures();
         if let Role::Holder(holder) = &mut self.setup.role {
             self.progress.show_oldest_wait(&holder.coordinator);
             for file in holder.history.iter_mut().chain(&mut self.logged_history) {

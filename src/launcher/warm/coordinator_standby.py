@@ -4,12 +4,15 @@ The launcher releases it with one line of changes to its variables. If a warm st
 one, it says why and becomes a cold one.
 """
 
+import builtins
 import os
 import select
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from itertools import takewhile
+from typing import Any, NamedTuple, NoReturn
 
 import sitecustomize as hook
 
@@ -47,6 +50,10 @@ def random_states() -> dict[str, str]:
         "torch": lambda module: module.get_rng_state().tolist(),
     }
     return {name: repr(read(sys.modules[name])) for name, read in readers.items() if name in sys.modules}
+
+
+def count_log_handlers() -> int:
+    return len(getattr(sys.modules.get("logging"), "_handlerList", ()))
 
 
 def has_opened_gpu() -> bool:
@@ -91,6 +98,18 @@ class Reads:
         self._kind.__getitem__, self._kind.__iter__ = self._originals
 
 
+class Import(NamedTuple):
+    """What one of the script's imports has met in the standby."""
+
+    variables: dict[str, str]
+    read: set[str]
+    is_after_join: bool
+    # The warning filters that it has put first.
+    filters: list[Any]
+    # A handler keeps the stream that it was made with.
+    has_made_handler: bool
+
+
 class Standby:
     def __init__(self, slot: str) -> None:
         self._slot = slot
@@ -107,12 +126,18 @@ class Standby:
         # What a warm start depends on.
         self._stamps = {path: hook.stamp(path) for path in (sys.argv[0], *hook.INSTALLED)}
         self._directories = {os.path.dirname(os.path.realpath(sys.argv[0])) if sys.argv[0] != "-m" else os.getcwd()}
-        self._sought = {"select", "collections", "contextlib", "typing"}
+        self._directories.update(filter(None, self._variables.get("PYTHONPATH", "").split(os.pathsep)))
+        self._working_directory = os.getcwd()
+        self._sought = {"select", "collections", "contextlib", "typing", "warnings"}
         self._read: set[str] = set()
         self._set_by_imports: dict[str, str] = {}
-        # Each that the script made, with whether that was after it had joined.
-        self._changes: list[tuple[list[str], bool]] = []
+        # Those that the script has yet to ask for, by module.
+        self._imports: dict[str, Import] = {}
+        # The variables that the script has changed: all, and those since its last import before it joined.
+        self._changed: set[str] = set()
+        self._changed_late: set[str] = set()
         self._has_joined = False
+        self._obstacle: str | None = None
 
     def _is_released(self, within: float) -> bool:
         return bool(select.select([self._release], [], [], within)[0])
@@ -127,6 +152,7 @@ class Standby:
 
     def _become(self, variables: dict[str, str]) -> NoReturn:
         set_oom_score(self._oom_score)
+        os.chdir(self._working_directory)
         os.execve(sys.executable, sys.orig_argv, variables)
 
     def _start_again_without(self) -> NoReturn:
@@ -139,6 +165,7 @@ class Standby:
         hooked = {"PYTHONPATH": self._first_variables["PYTHONPATH"], "COORDINATOR_WARM": f"task {self._slot}"}
         self._become(self._variables | hooked)
 
+    @hook.as_importlibs
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> None:
         if self._is_finding:
             return
@@ -158,6 +185,7 @@ class Standby:
 
     def _import(self, name: str) -> None:
         variables, states, reads = dict(os.environ), random_states(), Reads()
+        filters, handlers = list(warnings.filters), count_log_handlers()
         try:
             __import__(name)
         except (Exception, SystemExit):
@@ -167,7 +195,13 @@ class Standby:
             reads.stop()
         self._read |= reads.names
         self._set_by_imports |= dict(os.environ.items() - variables.items())
-        if has_opened_gpu() or states.items() - random_states().items():
+        new_filters = list(takewhile(lambda it: it not in filters, warnings.filters))
+        has_made_handler = count_log_handlers() > handlers
+        self._imports[name] = Import(variables, reads.names, self._has_joined, new_filters, has_made_handler)
+        if not self._has_joined:
+            self._changed_late.clear()
+        # Once a task has joined, it is too late to start cold for another value.
+        if reads.names & self._changed_late or has_opened_gpu() or states.items() - random_states().items():
             self._start_again_without()
 
     def _replay(self, line: str) -> None:
@@ -175,7 +209,8 @@ class Standby:
             case ["import", name] if name not in sys.modules:
                 self._import(name)
             case ["set", _, _] | ["unset", _]:
-                self._changes.append((words, self._has_joined))
+                self._changed.add(words[1])
+                self._changed_late.add(words[1])
                 apply(words, os.environ)
             case ["joined"]:
                 self._has_joined = True
@@ -187,6 +222,11 @@ class Standby:
 
     def prepare(self) -> None:
         """Follows the notes, which grow with each lazy import, until the release."""
+        customize = hook.find("sitecustomize", None, None)
+        if customize is None or hook.is_installed(customize):
+            hook.run_hidden_sitecustomize()
+        else:
+            self._limit, self._obstacle = 0, f"{customize.origin!r} must run before any import"
         sys.meta_path.insert(0, self)
         while True:
             with open(f"{self._slot}.imports") as file:
@@ -210,7 +250,10 @@ class Standby:
         for path, stamp in self._stamps.items():
             if hook.stamp(path) != stamp:
                 return f"{path!r} has changed"
-        for directory in filter(os.path.isdir, self._directories):
+        return self._find_shadow(self._directories)
+
+    def _find_shadow(self, directories: Iterable[str]) -> str | None:
+        for directory in filter(os.path.isdir, directories):
             for entry in os.listdir(directory):
                 path = os.path.join(directory, entry)
                 is_module = entry.endswith((".py", ".so")) or os.path.exists(os.path.join(path, "__init__.py"))
@@ -227,26 +270,73 @@ class Standby:
         earlier = dict(self._variables)
         for change in filter(None, line.removesuffix("\n").split("\t")):
             apply([unescape(word) for word in change.split(" ")], self._variables)
-        if why := self._find_difference(earlier):
+        if why := self._obstacle or self._find_difference(earlier):
             self._start_cold(why)
         set_oom_score(self._oom_score)
         set_variables(self._variables | self._set_by_imports)
         deferred, at_release = at_release or [], None
         for call in deferred:
             call()
-        # Native code reads variables unseen, but its libraries are loaded before a task joins.
-        self._changes = [(change, late) for change, late in self._changes if change[1] in self._read or not late]
-        hook.Notes(f"{self._slot}.imports", self._lines).check = self._check
+        self._watch_imports(hook.Notes(f"{self._slot}.imports", self._lines))
 
-    def _check(self, change: list[str]) -> None:
-        """The script must set each variable as the imports have seen it."""
-        expected = next((entry for entry in self._changes if entry[0][1] == change[1]), None)
-        if expected is None:
-            return
-        self._changes.remove(expected)
-        if expected[0] == change:
-            return
-        why = f"the script gives {change[1]} another value than its imports have seen"
+    def _watch_imports(self, notes: hook.Notes) -> None:
+        """Checks each import that was made early, when the script comes to it."""
+        machinery, pid = vars(sys.modules["_frozen_importlib"]), os.getpid()
+        by_statement, by_call = builtins.__import__, machinery["_gcd_import"]
+
+        streams, searched = (sys.stdout, sys.stderr), set(sys.path)
+
+        def catch_up(met: Import) -> None:
+            added = {entry for entry in sys.path if isinstance(entry, str)} - searched
+            searched.update(added)
+            why = self._find_changed_variable(met, notes.changed)
+            if not hook.has_joined():
+                why = why or self._find_shadow(map(os.path.abspath, added))
+                if met.has_made_handler and (sys.stdout, sys.stderr) != streams:
+                    why = why or "the script redirects its output before an import that logs"
+            if why:
+                sys.stdout.flush()
+                sys.stdout, sys.stderr = streams
+                self._give_up(why)
+            filters: Any = warnings.filters
+            filters[:] = met.filters + [it for it in filters if it not in met.filters]
+
+        def check(name: str, members: Sequence[str] | None) -> None:
+            parts = name.split(".")
+            modules = [".".join(parts[: end + 1]) for end in range(len(parts))]
+            for module in modules + [f"{name}.{member}" for member in members or ()]:
+                if (met := self._imports.pop(module, None)) and os.getpid() == pid:
+                    catch_up(met)
+
+        def import_by_statement(
+            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> Any:
+            if self._imports and not level:
+                check(name, fromlist)
+            return by_statement(name, globals, locals, fromlist, level)
+
+        def import_by_call(name: str, package: str | None = None, level: int = 0) -> Any:
+            if self._imports and not level:
+                check(name, None)
+            return by_call(name, package, level)
+
+        builtins.__import__ = hook.as_importlibs(import_by_statement)
+        machinery["_gcd_import"] = hook.as_importlibs(import_by_call)
+
+    def _find_changed_variable(self, met: Import, changed_now: set[str]) -> str | None:
+        changed = self._changed | changed_now
+        # Native code reads variables unseen, but its libraries are loaded before a task joins.
+        for name in sorted(changed & met.read if met.is_after_join else changed):
+            value = os.environ.get(name)
+            if value == met.variables.get(name) or (value is not None and value == self._set_by_imports.get(name)):
+                continue
+            # So far the script has left it alone in both runs, and only the launcher has changed it.
+            if name not in changed_now and met.variables.get(name) == self._first_variables.get(name):
+                continue
+            return f"the script gives {name} another value than its imports have seen"
+        return None
+
+    def _give_up(self, why: str) -> None:
         if not hook.has_joined():
             self._start_cold(why)
         print(f"coordinator: this warm task must start again, since {why}", file=sys.stderr, flush=True)
@@ -255,6 +345,5 @@ class Standby:
 
 def stand_by(slot: str) -> None:
     standby = Standby(slot)
-    hook.run_hidden_sitecustomize()
     standby.prepare()
     standby.release()

@@ -7,6 +7,11 @@ use crate::launcher::process::Variables;
 const SHARED_BYTES: usize = 256 << 10;
 const SHARED_VALUE_BYTES: usize = 28;
 const SECRETS: [&str; 5] = ["AUTH", "KEY", "PASS", "SECRET", "TOKEN_"];
+/// The variables of these libraries are settings. Any other is shared only as a switch or a small number.
+const LIBRARIES: [&str; 8] = [
+    "CUDA_", "GLOO_", "JAX_", "MKL_", "NCCL_", "OMP_", "PYTORCH_", "TORCH_",
+];
+const SWITCHES: [&str; 7] = ["", "false", "no", "off", "on", "true", "yes"];
 
 fn is_plain(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"_.,:=+-".contains(&byte)
@@ -34,6 +39,15 @@ pub fn release(earlier: &Variables, variables: &Variables) -> String {
     changes.join("\t") + "\n"
 }
 
+fn is_setting(name: &str, value: &str) -> bool {
+    let name = name.to_ascii_uppercase() + "_";
+    let is_simple =
+        value.parse::<u8>().is_ok() || SWITCHES.iter().any(|it| value.eq_ignore_ascii_case(it));
+    let is_librarys =
+        LIBRARIES.iter().any(|it| name.starts_with(it)) && value.len() <= SHARED_VALUE_BYTES;
+    (is_simple || is_librarys) && !SECRETS.iter().any(|it| name.contains(it))
+}
+
 /// What may pass between hosts: modules' names, and settings that can be no secret, path or command.
 /// The first that may not ends the notes, since later imports may depend on it. Both ends apply this.
 pub fn shareable(notes: &str) -> String {
@@ -48,10 +62,7 @@ pub fn shareable(notes: &str) -> String {
             ["import", module] => !["antigravity", "__main__"]
                 .iter()
                 .any(|it| module.contains(it)),
-            ["set", name, value] => {
-                let name = name.to_ascii_uppercase() + "_";
-                value.len() <= SHARED_VALUE_BYTES && !SECRETS.iter().any(|it| name.contains(it))
-            }
+            ["set", name, value] => is_setting(name, value),
             ["unset", _] | ["joined"] => true,
             _ => false,
         };
@@ -73,10 +84,12 @@ mod tests {
 
     #[test]
     fn notes_are_shared_up_to_the_first_secret_path_or_program() {
-        let start = "set TOKENIZERS_PARALLELISM false\nimport torch\n";
+        let start = "set TOKENIZERS_PARALLELISM false\nset NCCL_DEBUG WARN\nimport torch\n";
         for line in [
             "set HF_TOKEN a",
             "set db_password a",
+            "set MYSQL_PWD hunter2",
+            "set PIN 4711",
             "set HOME %2fx",
             "import pip.__main__",
             "run x",

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from types import FrameType
+    from typing import Any, TypeVar
+
+    Function = TypeVar("Function", bound=Callable[..., Any])
 
 HERE = os.path.dirname(__file__)
 MOST_LINES = 4096
@@ -42,9 +45,18 @@ def stamp(path: str) -> str:
     return f"{found.st_ino}:{found.st_size}:{found.st_mtime_ns}"
 
 
+def as_importlibs(function: "Function") -> "Function":
+    """Tracebacks and warnings then skip its frames, as they skip those of the import that it is a part of."""
+    function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
+    return function
+
+
+@as_importlibs
 def find(name: str, path: "Sequence[str] | None", but: object) -> "ModuleSpec | None":
-    finders = (finder for finder in sys.meta_path if finder is not but and hasattr(finder, "find_spec"))
-    return next((spec for finder in finders if (spec := finder.find_spec(name, path))), None)
+    for finder in sys.meta_path:
+        if finder is not but and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path)):
+            return spec
+    return None
 
 
 def is_installed(spec: "ModuleSpec") -> bool:
@@ -84,8 +96,10 @@ class Notes:
         self._is_finding = False
         self._changes: list[list[str]] = []
         self._directories = set(sys.path)
-        # It is told of each variable that the script sets.
-        self.check: Callable[[list[str]], None] = lambda change: None
+        # The imports that are under way, each with whether the task had joined before it.
+        self._begun: dict[str, bool] = {}
+        # The variables that the script has set or unset.
+        self.changed: set[str] = set()
         with open(path, "w") as file:
             file.writelines(earlier)
         self._write([["file", sys.argv[0], stamp(sys.argv[0])]])
@@ -99,7 +113,16 @@ class Notes:
             unset(name)
             self._note_change(["unset", os.fsdecode(name)])
 
+        machinery = vars(sys.modules["_frozen_importlib"])
+        load = machinery["_load_unlocked"]
+
+        def load_and_note(spec: "ModuleSpec") -> object:
+            module = load(spec)
+            self._note_import(spec.name)
+            return module
+
         vars(os).update(putenv=putenv, unsetenv=unsetenv)
+        machinery["_load_unlocked"] = as_importlibs(load_and_note)
         sys.meta_path.insert(0, self)
 
     def _is_on(self) -> bool:
@@ -114,16 +137,28 @@ class Notes:
             self._lines = MOST_LINES
 
     def _note_change(self, change: "list[str]") -> None:
-        if os.getpid() != self._pid or is_inside_installed_import():
+        # Our own package sets gloo's variable for a moment, and no import depends on it.
+        if os.getpid() != self._pid or is_inside_installed_import() or change[1] == "GLOO_ENABLE_STORE_V2_API":
             return
-        self.check(change)
+        self.changed.add(change[1])
         # The package's own hook reads those variables when PyTorch is imported, but in a standby only later.
         is_ours = change[0] == "set" and change[1].startswith("COORDINATOR_")
         if len(self._changes) >= MOST_CHANGES or (is_ours and "torch" not in sys.modules):
             self._lines = MOST_LINES
         if self._is_on() and not change[1].startswith("COORDINATOR_"):
-            self._changes += [["joined"], change] if has_joined() else [change]
+            self._changes.append(change)
 
+    def _note_import(self, name: str) -> None:
+        """An import that joins the job, or that never ends, is the program itself."""
+        had_joined = self._begun.pop(name, None)
+        if had_joined is None or not self._is_on():
+            return
+        if has_joined() and not had_joined:
+            self._lines = MOST_LINES
+        else:
+            self._write([["joined"], ["import", name]] if had_joined else [["import", name]])
+
+    @as_importlibs
     def find_spec(self, name: str, path: "Sequence[str] | None" = None, target: object = None) -> None:
         # `importlib.util.find_spec` asks too, and imports nothing.
         is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked" if sys._getframe(1).f_back else False
@@ -138,7 +173,8 @@ class Notes:
         self._directories.update(directories)
         lines = [["path", os.path.abspath(entry)] for entry in directories]
         if spec is not None and is_installed(spec):
-            lines += [*self._changes, ["import", name]]
+            self._begun[name] = has_joined()
+            lines += self._changes
             self._changes = []
         elif spec is not None and spec.origin:
             lines.append(["file", spec.origin, stamp(spec.origin)])

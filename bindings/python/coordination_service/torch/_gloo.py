@@ -2,31 +2,37 @@
 
 import functools
 import os
+import threading
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
+_VARIABLE = "GLOO_ENABLE_STORE_V2_API"
+_making_group = threading.Lock()
+
 
 @functools.cache
 def read_in_bulk() -> None:
-    """Call it before the first group is made, which is when gloo reads the variable."""
+    """A bulk read waits for the store's timeout, and not the group's. So it is on only while those are equal."""
     group_class: Any = getattr(dist, "ProcessGroupGloo", None)
-    if group_class is None or "GLOO_ENABLE_STORE_V2_API" in os.environ:
+    if group_class is None or _VARIABLE in os.environ:
         return
-    os.environ["GLOO_ENABLE_STORE_V2_API"] = "1"
     initialize = group_class.__init__
 
-    # A bulk read waits for as long as the store says, where single reads wait for as long as the group does.
     @functools.wraps(initialize)
-    def with_groups_timeout(self: Any, store: dist.Store, *arguments: Any, **options: Any) -> None:
+    def in_bulk(self: Any, store: dist.Store, *arguments: Any, **options: Any) -> None:
         given = dict(zip(("rank", "size", "timeout"), arguments, strict=False)) | options
         timeout = given.get("timeout", given.get("options", dist.default_pg_timeout))
-        stores_timeout = store.timeout
-        store.set_timeout(timeout if isinstance(timeout, timedelta) else timeout._timeout)
-        try:
+        timeout = getattr(timeout, "_timeout", timeout)
+        with ExitStack() as undo:
+            if isinstance(timeout, timedelta) and _making_group.acquire(blocking=False):
+                undo.callback(_making_group.release)
+                undo.callback(store.set_timeout, store.timeout)
+                undo.callback(os.environ.pop, _VARIABLE, None)
+                store.set_timeout(timeout)
+                os.environ[_VARIABLE] = "1"
             initialize(self, store, *arguments, **options)
-        finally:
-            store.set_timeout(stores_timeout)
 
-    group_class.__init__ = with_groups_timeout
+    group_class.__init__ = in_bulk

@@ -26,14 +26,14 @@ COUNTING = """
 """
 
 LATE = """
-    import datetime, time, torch.distributed as dist
+    import datetime, os, time, torch.distributed as dist
 
     dist.init_process_group("gloo")
     store = dist.distributed_c10d._get_default_store()
     store.set_timeout(datetime.timedelta(seconds=0.2))
     time.sleep(dist.get_rank())
     dist.barrier(dist.new_group(timeout=datetime.timedelta(minutes=2)))
-    assert store.timeout == datetime.timedelta(seconds=0.2)
+    assert store.timeout == datetime.timedelta(seconds=0.2) and "GLOO_ENABLE_STORE_V2_API" not in os.environ
     dist.destroy_process_group()
 """
 

@@ -34,6 +34,6 @@ TRAINING = """
 def test_a_warm_generation_trains_the_same_weights_with_its_own_random_numbers(tmp_path: Path) -> None:
     ended = run("--torch --warm -n 2 --max-restarts 1", script(tmp_path, TRAINING))
     assert ended.status == 0, ended.output
-    warmth, weights, unseeded = zip(*re.findall(r"ended (\w+) (\w+) (\S+)", ended.output), strict=True)
+    warmth, weights, unseeded = zip(*re.findall(r"] ended (\w+) (\w+) (\S+)", ended.output), strict=True)
     assert warmth == ("False", "False", "True", "True"), ended.output
     assert (len(set(weights)), len(set(unseeded))) == (1, 4)
