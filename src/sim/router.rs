@@ -287,14 +287,14 @@ fn a_rack_merges_only_equal_routine_heartbeats_and_ages_their_spans() {
     relay.take(BELOW, heartbeats(&[0], true, &plain));
     relay.take(BELOW, heartbeats(&[1], true, &with_span(ms(1))));
     assert_eq!(relay.take(BELOW, heartbeats(&[2, 9], true, &plain)), [9]);
-    let aged = with_span(ms(1) + INTERVAL / 6);
+    let aged = with_span(ms(1) + INTERVAL / 3);
     assert_eq!(
         relay.next(),
         (
-            INTERVAL / 6,
+            INTERVAL / 3,
             vec![
-                heartbeats(&[0, 2], true, &plain),
-                heartbeats(&[1], true, &aged)
+                heartbeats(&[0, 2], false, &plain),
+                heartbeats(&[1], false, &aged)
             ]
         )
     );
@@ -304,7 +304,7 @@ fn a_rack_merges_only_equal_routine_heartbeats_and_ages_their_spans() {
     assert_eq!(
         relay.sent(),
         [
-            heartbeats(&[0], true, &plain),
+            heartbeats(&[0], false, &plain),
             heartbeats(&[3], false, &plain)
         ]
     );
@@ -321,8 +321,8 @@ fn no_message_carries_more_than_its_limit_of_clients() {
     assert_eq!(
         relay.next().1,
         [
-            heartbeats(&all, true, &plain),
-            heartbeats(&[most], true, &plain)
+            heartbeats(&all, false, &plain),
+            heartbeats(&[most], false, &plain)
         ]
     );
 

@@ -426,16 +426,17 @@ fn no_link_leads_into_an_earlier_run() {
 
 #[test]
 fn a_holder_that_runs_no_tasks_still_writes_each_failure() {
-    let mut job = Job::of("[ $COORDINATOR_HOST = a ] && exec sleep 60; exit 3");
-    let _holder = job.hold("-n 1 --nodes 1 --log-dir logs --max-restarts 1");
+    let mut job = Job::of("until [ -e go ]; do sleep 0.05; done; exit 3");
+    let _holder = job.hold("-n 1 --nodes 1 --log-dir logs --max-restarts 3");
     job.await_state("a", |state| state == HostState::Active);
     let _spare = job.join("b", "-n 1");
     job.await_state("b", |state| state == HostState::Spare);
     job.store().drain("a").unwrap();
+    job.scratch.file("go", "");
     let mut runs = fs::read_dir(job.scratch.path("logs")).unwrap().flatten();
     let run = runs.find(|it| it.path().join("history.jsonl").exists());
     let file = run.unwrap().path().join("generation-2/failure.txt");
-    eventually("the first failure is written", || {
+    eventually("the first failure on b is written", || {
         fs::read_to_string(&file).is_ok_and(|text| text.contains("exited with code 3"))
     });
 }

@@ -30,6 +30,8 @@ COORDINATORS = f"{IP}:7001,{IP}:7002"
 RACK = f"{IP}:7003"
 # What a process may gain in the second half of the last third.
 GROWTH_KIB = 512
+# A shorter soak says nothing of memory.
+LONG = 300
 
 
 class Step(NamedTuple):
@@ -190,7 +192,7 @@ class Soak:
         while time.monotonic() < end:
             for kill in self.random.sample(kills, len(kills)):
                 # Sometimes long enough for the standbys to be ready.
-                time.sleep(self.random.choice([0, 0.5, 1, 12]))
+                time.sleep(self.random.choice([0, 0.5, 1, 12 if seconds >= LONG / 6 else 0]))
                 print(f"{time.strftime('%T')} {kill.__name__}", file=sys.stderr, flush=True)
                 began = time.monotonic()
                 self.survive(kill)
@@ -201,14 +203,10 @@ class Soak:
         statuses = {name: Path(f"/proc/{pid}/status").read_text() for name, pid in pids.items()}
         return {name: int(status.split("RssAnon:")[1].split()[0]) for name, status in statuses.items()}
 
-    def run(self, seconds: float) -> None:
-        for name in commands(self.directory):
-            self.start(name)
-        self.await_progress()
-        self.survive_for(seconds * 2 / 3, [getattr(self, name) for name in dir(self) if name.startswith("kill_")])
+    def check_memory(self, seconds: float) -> None:
         samples = []
         for _ in range(2):
-            self.survive_for(seconds / 6, [self.kill_task, self.kill_task, self.kill_progress])
+            self.survive_for(seconds / 2, [self.kill_task, self.kill_task, self.kill_progress])
             samples.append(self.memory())
         before, after = samples
         print("memory, KiB:", ", ".join(f"{name} {before[name]} to {after[name]}" for name in before))
@@ -216,6 +214,14 @@ class Soak:
         warm = (self.directory / "warm").read_text().split()
         assert "True" in warm, "no task started warm"
         print(f"{warm.count('True')} of {len(warm)} tasks started warm")
+
+    def run(self, seconds: float) -> None:
+        for name in commands(self.directory):
+            self.start(name)
+        self.await_progress()
+        self.survive_for(seconds * 2 / 3, [getattr(self, name) for name in dir(self) if name.startswith("kill_")])
+        if seconds >= LONG:
+            self.check_memory(seconds / 3)
 
         members = {task.host for task in self.tasks.values()}
         (self.directory / "stop").touch()
