@@ -12,6 +12,7 @@ Run it with a Python that has this package, PyTorch, and for the Trainer transfo
 import argparse
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -74,7 +75,7 @@ class Job(ExitStack):
         (self.directory / "train.py").write_text(PRELUDE + SCRIPTS[script])
         self.hosts: list[subprocess.Popen[bytes]] = []
         # By default torchrun gives each generation the last one's keys, on which new tasks can hang.
-        self.env = ENVIRONMENT | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "COORDINATOR_TOKEN": "benchmark"}
+        self.env = ENVIRONMENT | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "COORDINATOR_TOKEN": secrets.token_hex()}
         self.callback(self.end)
 
     def add_host(self, *flags: str) -> None:

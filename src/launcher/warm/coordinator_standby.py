@@ -92,7 +92,8 @@ class Reads:
             listed[:] = reversed(names) if is_copy else []
             return iter(names)
 
-        self._kind.__getitem__, self._kind.__iter__ = getitem, iterate_names
+        kind: Any = self._kind
+        kind.__getitem__, kind.__iter__ = getitem, iterate_names
 
     def stop(self) -> None:
         self._kind.__getitem__, self._kind.__iter__ = self._originals

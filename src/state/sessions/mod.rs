@@ -195,7 +195,8 @@ impl Sessions {
 
     /// Whether a client may have died: its connection or its relay has gone, or a heartbeat is overdue.
     pub fn is_silent(&self, now: Time, client: ClientId) -> bool {
-        let overdue = crate::limits::heartbeat_interval(self.config.heartbeat_timeout) * 3 / 2;
+        // Two relays may each hold a heartbeat for a third of an interval.
+        let overdue = crate::limits::heartbeat_interval(self.config.heartbeat_timeout) * 5 / 3;
         self.get(client).is_some_and(|session| {
             let is_cut_off = session.is_closed() || session.host_of_lost_relay().is_some();
             is_cut_off || now.saturating_sub(session.last_heard()) > overdue

@@ -22,7 +22,7 @@ def read_in_bulk() -> None:
     initialize = group_class.__init__
 
     @functools.wraps(initialize)
-    def in_bulk(self: Any, store: dist.Store, *arguments: Any, **options: Any) -> None:
+    def in_bulk(self: Any, store: Any, *arguments: Any, **options: Any) -> None:
         given = dict(zip(("rank", "size", "timeout"), arguments, strict=False)) | options
         timeout = given.get("timeout", given.get("options", dist.default_pg_timeout))
         timeout = getattr(timeout, "_timeout", timeout)

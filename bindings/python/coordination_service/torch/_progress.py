@@ -118,14 +118,15 @@ def _count_transfers() -> None:
         @functools.wraps(method)
         def call(group: Any, *arguments: Any, **options: Any) -> Any:
             if _job is not None and _job[2] and (tracker := _job[3].trackers.get(_c10d._world.pg_names.get(group))):
-                peer = options.get("dstRank", options.get("srcRank", arguments[1] if arguments[1:] else None))
+                peer: Any = options.get("dstRank", options.get("srcRank", arguments[1] if arguments[1:] else None))
                 with suppress(TypeError, ValueError):
                     count(tracker, lambda: dist.get_global_rank(group, peer))
             return method(group, *arguments, **options)
 
         # By this name the binding knows a subclass's call of `super()`, which it would otherwise send back.
-        call.__code__ = call.__code__.replace(co_name=method.__name__)
-        return call
+        named: Any = call
+        named.__code__ = named.__code__.replace(co_name=method.__name__)
+        return named
 
     group: Any = dist.ProcessGroup
     group.send = counting(group.send, lambda tracker, peer: tracker.send(peer()))
