@@ -213,6 +213,10 @@ def test_the_users_file_on_the_path_starts_cold(job: Job, name: str, why: str) -
     ("before", "why"),
     [
         ('if count == "1": sys.path.insert(0, "vendor")', "library.py' shadows a module"),
+        (
+            'sys.modules["logging"] = type(sys)("logging"); sys.modules["logging"].StreamHandler = int',
+            "replaces the module",
+        ),
         ('sys.stderr = open("own log", "w")', "redirects its output before an import that logs"),
     ],
 )

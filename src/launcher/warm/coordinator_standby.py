@@ -285,7 +285,7 @@ class Standby:
         machinery, pid = vars(sys.modules["_frozen_importlib"]), os.getpid()
         by_statement, by_call = builtins.__import__, machinery["_gcd_import"]
 
-        streams, searched = (sys.stdout, sys.stderr), set(sys.path)
+        streams, searched, loaded = (sys.stdout, sys.stderr), set(sys.path), dict(sys.modules)
 
         def catch_up(met: Import) -> None:
             added = {entry for entry in sys.path if isinstance(entry, str)} - searched
@@ -293,6 +293,7 @@ class Standby:
             why = self._find_changed_variable(met, notes.changed)
             if not hook.has_joined():
                 why = why or self._find_shadow(map(os.path.abspath, added))
+                why = why or self._find_replaced_module(loaded)
                 if met.has_made_handler and (sys.stdout, sys.stderr) != streams:
                     why = why or "the script redirects its output before an import that logs"
             if why:
@@ -323,6 +324,15 @@ class Standby:
 
         builtins.__import__ = hook.as_importlibs(import_by_statement)
         machinery["_gcd_import"] = hook.as_importlibs(import_by_call)
+
+    def _find_replaced_module(self, loaded: dict[str, Any]) -> str | None:
+        """A script may block a module with `None`, or put another in its place."""
+        for name in self._sought & sys.modules.keys():
+            module: object = sys.modules[name]
+            is_replaced = module is not loaded[name] if name in loaded else module is None
+            if is_replaced:
+                return f"the script replaces the module {name}"
+        return None
 
     def _find_changed_variable(self, met: Import, changed_now: set[str]) -> str | None:
         changed = self._changed | changed_now
