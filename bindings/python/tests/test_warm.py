@@ -213,17 +213,15 @@ def test_the_users_file_on_the_path_starts_cold(job: Job, name: str, why: str) -
     ("before", "why"),
     [
         ('if count == "1": sys.path.insert(0, "vendor")', "library.py' shadows a module"),
-        (
-            'sys.modules["logging"] = type(sys)("logging"); sys.modules["logging"].StreamHandler = int',
-            "replaces the module",
-        ),
+        ('sys.modules["colorsys"] = None', "replaces the module colorsys"),
         ('sys.stderr = open("own log", "w")', "redirects its output before an import that logs"),
     ],
 )
 def test_what_a_script_prepares_for_an_import_starts_cold(job: Job, before: str, why: str) -> None:
+    imports = "import logging; handler = logging.StreamHandler()\ntry: import colorsys\nexcept ImportError: pass"
     (job.directory / "vendor").mkdir()
     for directory in (job.packages, job.directory / "vendor"):
-        (directory / "library.py").write_text(LIBRARY + "import logging; handler = logging.StreamHandler()")
+        (directory / "library.py").write_text(LIBRARY + imports)
     (job.directory / "train.py").write_text(SCRIPT.replace('os.environ["SETTING"] = SETTING', before))
     job.start()
     job.assert_cold(job.restart(), why)
