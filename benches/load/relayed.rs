@@ -21,7 +21,7 @@ fn tasks_per_link(tasks: usize) -> usize {
     }
 }
 
-fn start(tasks: usize) -> Server {
+pub fn start(tasks: usize) -> Server {
     Server::start_with("true", &format!("--tasks {tasks}"))
 }
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 use coordination_service::{Agent, Result, Store};
 
 use crate::generator::{Generator, TASKS_PER_HOST};
-use crate::harness::{Server, TIMEOUT, go, moments, now, processor_time, report};
-use crate::relayed::{TASKS_PER_RACK, prepare_behind_relays, start_for_generator};
+use crate::harness::{TIMEOUT, go, moments, now, processor_time, report};
+use crate::relayed::{TASKS_PER_RACK, prepare_behind_relays, start, start_for_generator};
 
 /// One in so many of NCCL's ranks sets an id.
 const RANKS_PER_ID: usize = 128;
@@ -73,7 +73,7 @@ pub fn play(pattern: &str, agent: &Agent, server: u32) -> Result<Vec<f64>> {
 }
 
 fn server_time(pattern: &str, tasks: usize, tasks_per_link: usize) -> f64 {
-    let server = Server::start_with("true", &format!("--tasks {tasks}"));
+    let server = start(tasks);
     let role = format!("{pattern} {}", server.process.child.id());
     let (_relays, mut processes) = prepare_behind_relays(&server, &role, tasks, tasks_per_link);
     go(&mut processes);

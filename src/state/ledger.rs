@@ -332,6 +332,12 @@ mod tests {
         ledger
     }
 
+    /// A failure that is noticed at once.
+    fn fail(ledger: &mut Ledger, now: u64) {
+        let failure = cause(InterruptionKind::Failure, now);
+        ledger.interrupt(at(now), failure, Stage::Stopping);
+    }
+
     fn parts(ledger: &Ledger, now: u64) -> String {
         ledger.account(at(now)).lost.to_string()
     }
@@ -354,11 +360,7 @@ mod tests {
     #[test]
     fn a_restart_that_fails_is_not_counted_twice() {
         let mut ledger = training();
-        ledger.interrupt(
-            at(10),
-            cause(InterruptionKind::Failure, 10),
-            Stage::Stopping,
-        );
+        fail(&mut ledger, 10);
         ledger.advance(at(11), Stage::Starting);
         ledger.interrupt(at(20), cause(InterruptionKind::Failure, 3), Stage::Stopping);
         assert_eq!(ledger.account(at(25)).lost.total(), at(15));
@@ -367,11 +369,7 @@ mod tests {
     #[test]
     fn the_failure_that_ends_a_job_is_not_charged_to_its_restarts() {
         let mut ledger = training();
-        ledger.interrupt(
-            at(10),
-            cause(InterruptionKind::Failure, 10),
-            Stage::Stopping,
-        );
+        fail(&mut ledger, 10);
         ledger.advance(at(12), Stage::Training);
         ledger.interrupt(at(40), cause(InterruptionKind::Hang, 20), Stage::Stopping);
         ledger.end(at(40), false);
@@ -383,11 +381,7 @@ mod tests {
     fn a_program_that_never_joins_works_from_its_start() {
         let mut ledger = Ledger::default();
         ledger.begin(at(0), Stage::Starting, 1);
-        ledger.interrupt(
-            at(10),
-            cause(InterruptionKind::Failure, 10),
-            Stage::Stopping,
-        );
+        fail(&mut ledger, 10);
         ledger.advance(at(11), Stage::Starting);
         assert_eq!(parts(&ledger, 100), "1s to stop");
     }
@@ -396,11 +390,7 @@ mod tests {
     fn the_time_before_a_first_join_is_not_training_whatever_interrupts_it() {
         let mut ledger = Ledger::default();
         ledger.begin(at(0), Stage::Starting, 1);
-        ledger.interrupt(
-            at(10),
-            cause(InterruptionKind::Failure, 10),
-            Stage::Stopping,
-        );
+        fail(&mut ledger, 10);
         ledger.advance(at(10), Stage::Starting);
         ledger.note_outage(at(25), cause(InterruptionKind::Outage, 20));
         ledger.advance(at(30), Stage::FirstCollective);

@@ -15,7 +15,7 @@ fn relay_at(bind: impl ToString, upstream: SocketAddr, host: &str) -> Relay {
     builder.bind(bind).unwrap()
 }
 
-fn relay_to(upstream: SocketAddr) -> Relay {
+pub fn relay_to(upstream: SocketAddr) -> Relay {
     relay_at("127.0.0.1:0", upstream, "node")
 }
 

@@ -1,21 +1,15 @@
 //! Many callers who read the same list of keys, as PyTorch's ranks do at each start.
 
-use std::net::SocketAddr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
-use coordination_service::{Code, Coordinator, Limits, Relay, Store};
+use coordination_service::{Code, Coordinator, Limits, Store};
 
+use crate::relays::relay_to;
 use crate::support::proxy::Proxy;
 use crate::support::*;
 
 const READERS: usize = 12;
-
-fn relay_to(upstream: SocketAddr) -> Relay {
-    Relay::builder(Store::builder(upstream))
-        .bind("127.0.0.1:0")
-        .unwrap()
-}
 
 /// They take 50 KB, and so do their values if each is its own key.
 fn keys(list: usize) -> Vec<String> {

@@ -3,9 +3,10 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use coordination_service::Store;
 use coordination_service::tcpstore::Server;
-use coordination_service::{Relay, Store};
 
+use crate::relays::relay_to;
 use crate::support::proxy::Proxy;
 use crate::support::*;
 
@@ -59,8 +60,7 @@ fn a_wait_is_taken_back_by_a_cancel_or_a_close_and_a_bad_call_closes_only_its_co
 fn nccls_poll_stays_behind_its_relay_until_the_key_is_set() {
     let hub = serve(tasks(1));
     let link = Proxy::to(hub.address());
-    let relay = Relay::builder(Store::builder(link.address));
-    let relay = relay.bind("127.0.0.1:0").unwrap();
+    let relay = relay_to(link.address);
     let server = Server::start(Store::connect(relay.address()).unwrap(), |error| {
         panic!("{error}")
     });
