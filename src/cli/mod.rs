@@ -104,9 +104,13 @@ fn grammar() -> clap::Command {
 ///
 /// Call it once, on the main thread, and exit when it returns. Unlike the rest of the library,
 /// it takes over the process: it installs a logger and signal handlers, sets the signal mask,
-/// reaps every child, and raises the descriptor limit. `serve` may start `own_command` afresh in its place.
+/// reaps every child, and raises the descriptor limit.
+///
+/// The `coordinator` binary also keeps malloc to one arena, which saves memory. To have that, set
+/// `MALLOC_ARENA_MAX=1` or call `mallopt` first.
 pub fn main(own_command: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
     console::fill_closed_descriptors();
+    crate::sys::memory::leave_arenas_to_caller();
     let name = OsString::from("coordinator");
     let arguments = Vec::from_iter(arguments);
     let matches = grammar().try_get_matches_from(std::iter::once(&name).chain(&arguments));
@@ -123,7 +127,7 @@ pub fn main(own_command: &[OsString], arguments: impl IntoIterator<Item = OsStri
         _ => "warn",
     });
     exit::exit_status(match command {
-        Command::Serve(command) => command.run(own_command, &arguments),
+        Command::Serve(command) => command.run(),
         Command::Run(command) => command.run(own_command),
         Command::Torchrun(_) => torchrun::run(own_command, &arguments[1..], &grammar()),
         Command::Relay(command) => command.run(),

@@ -8,7 +8,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
@@ -250,9 +250,18 @@ pub fn shortage() -> Option<String> {
     None
 }
 
-/// Only the program's environment can keep glibc from taking 64 MiB of addresses for each thread.
+static CALLER_SEES_TO_ARENAS: AtomicBool = AtomicBool::new(false);
+
+/// Turns the warning off. The command's limit on arenas cannot be read back.
+#[cfg(feature = "cli")]
+pub fn leave_arenas_to_caller() {
+    CALLER_SEES_TO_ARENAS.store(true, Relaxed);
+}
+
+/// Only the program itself can keep glibc from taking 64 MiB of addresses for each thread.
 pub fn warn_of_arenas() {
     if cfg!(target_env = "gnu")
+        && !CALLER_SEES_TO_ARENAS.load(Relaxed)
         && getrlimit(Resource::As).current.is_some()
         && std::env::var_os("MALLOC_ARENA_MAX").is_none()
     {

@@ -86,6 +86,22 @@ fn arenas_do_not_take_the_stores_addresses() {
 }
 
 #[test]
+fn a_launchers_threads_share_one_arena_and_its_tasks_are_left_alone() {
+    let script = "echo setting: ${MALLOC_ARENA_MAX-none}; exec sleep 600";
+    let mut run = Running::start(command(
+        BINARY,
+        &["run", "-n", "4", "--", "sh", "-c", script],
+    ));
+    (0..4).for_each(|_| _ = run.expect("setting: none"));
+    // Each further arena takes 64 MiB of addresses, and even one core allows eight.
+    assert!(
+        run.usage("VmSize:") < 256 << 10,
+        "{} KiB",
+        run.usage("VmSize:")
+    );
+}
+
+#[test]
 fn a_store_that_is_set_past_the_memory_limit_blames_the_memory() {
     for (ulimit, name) in [("-d 65536", "`ulimit -d`"), ("-v 131072", "`ulimit -v`")] {
         let (_server, address) = server(ulimit, None, "--max-store 1GiB");

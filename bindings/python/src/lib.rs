@@ -3,6 +3,8 @@
 //! The comments on its classes and methods are their docstrings. `_native.pyi` has their types.
 
 mod agent;
+#[path = "../../../bin/allocator.rs"]
+mod allocator;
 mod arguments;
 mod coordinator;
 mod daemon;
@@ -39,6 +41,7 @@ fn viewer_key(py: Python<'_>, token: &str) -> PyResult<String> {
 /// Runs the `coordinator` command, and returns its exit status.
 #[pyfunction]
 fn _command(py: Python<'_>, own_command: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    allocator::keep_to_one_arena();
     py.detach(|| coordination_service::cli::main(&own_command, arguments))
 }
 

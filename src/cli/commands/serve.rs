@@ -1,15 +1,11 @@
 //! `coordinator serve`.
 
-use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, io, thread};
+use std::{io, thread};
 
 use clap::Args;
 use crossbeam_channel::Receiver;
-use rustix::process::{Resource, getrlimit};
 
 use crate::cli::exit::{Failure, Outcome, job_failed};
 use crate::cli::options::history::HistorySettings;
@@ -22,8 +18,6 @@ use crate::sys::signals::stop_signal;
 use crate::{Coordinator, Result, interruptible};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// About as many as have threads on Linux's default settings.
-const MOST_DIRECT_TASKS: usize = 7600;
 
 #[derive(Args)]
 pub struct Serve {
@@ -63,32 +57,7 @@ impl Serve {
         Ok(start(bind, self.standby)?)
     }
 
-    /// Starts the command afresh with one arena, if it is under a memory limit or serves a very large job.
-    /// glibc reads that setting only at the start. With more, each takes 64 MiB of addresses, and keeps
-    /// what it frees from the others.
-    fn keep_to_one_arena(&self, own_command: &[OsString], arguments: &[OsString]) {
-        const SETTING: &str = "MALLOC_ARENA_MAX";
-        let is_limited = |resource| getrlimit(resource).current.is_some();
-        let tasks: usize = (self.settings.jobs().iter().flatten())
-            .map(|(_, count)| count)
-            .sum();
-        let is_very_large = self.relayed || tasks > MOST_DIRECT_TASKS;
-        if (is_very_large || is_limited(Resource::Data) || is_limited(Resource::As))
-            && env::var_os(SETTING).is_none()
-            && let Some((program, first)) = own_command.split_first()
-        {
-            // If this fails, the coordinator only takes more memory.
-            let _ = Command::new(program)
-                .args(first)
-                .args(arguments)
-                .env(SETTING, "1")
-                .exec();
-        }
-    }
-
-    /// `arguments` are those that it was parsed from.
-    pub fn run(mut self, own_command: &[OsString], arguments: &[OsString]) -> Outcome {
-        self.keep_to_one_arena(own_command, arguments);
+    pub fn run(mut self) -> Outcome {
         self.settings.is_standby = self.standby;
         self.settings.is_relayed = self.relayed;
         let is_stopped = stop_signal()?;
