@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use foldhash::HashMap;
+
 use super::State;
 use super::answer::Answer;
 use super::call::{CallId, Caller, Outcome, Step};
@@ -23,14 +25,22 @@ const HOST_BYTES: usize = 255;
 impl State {
     pub(super) fn requests(&mut self, callers: Vec<link::Caller>, request: &Request) {
         self.sessions.prefetch(callers.iter().map(|it| it.client));
+        // An earlier caller may have ended a slot's last call, whose reply would pass for the new one's.
+        let mut stale_before = HashMap::default();
         for caller in callers {
             let call = CallId::from(caller);
-            // An earlier caller may have ended the slot's last call, whose reply would pass for this one's.
-            self.output.replies.retain(|(other, _)| *other != call);
+            if !self.output.replies.is_empty() {
+                stale_before.insert(call, self.output.replies.len());
+            }
             let payload = Payload::new(Vec::new(), &self.budget);
             self.request(call, caller.sequence, request.clone(), Ok(payload));
             self.route();
         }
+        let mut place = 0;
+        self.output.replies.retain(|(call, _)| {
+            place += 1;
+            stale_before.get(call).is_none_or(|end| place > *end)
+        });
     }
 
     /// Runs a request unless it is a resend, and keeps its outcome or notes that it waits.

@@ -2,6 +2,7 @@
 //!
 //! A client is known by its incarnation and not by its connections, so a cut changes nothing here.
 
+mod expiries;
 mod relays;
 mod saving;
 mod slots;
@@ -45,7 +46,7 @@ pub struct Session {
     probes_sent: u64,
     probes_answered: u64,
     heard: Time,
-    /// The time under which it is filed, which is no later than it expires. It is `None` once it has.
+    /// When it expires, if that is so soon that it is in `expiries`.
     due: Option<Time>,
     /// When its newest control connection was closed.
     closed: Option<Time>,
@@ -128,10 +129,9 @@ pub struct Sessions {
     config: Arc<Config>,
     /// Its order differs from run to run, so nothing may depend on that.
     known: HashMap<ClientId, Session>,
-    /// Each session's `due`, in order. A heartbeat leaves its session where it is, until that time draws near.
+    /// The sessions that expire by `horizon`, in order. A healthy one is never here, so its heartbeats cost little.
     expiries: BTreeSet<(Time, ClientId)>,
-    /// The sessions that are filed up to this time do expire then.
-    exact_until: Time,
+    horizon: Time,
     /// Expired clients, oldest first, which are kept so that they can be told why if they wake.
     remembered: VecDeque<ClientId>,
     last_id: u64,
@@ -160,7 +160,7 @@ impl Sessions {
             config,
             known: HashMap::default(),
             expiries: BTreeSet::new(),
-            exact_until: Time::ZERO,
+            horizon: Time::ZERO,
             remembered: VecDeque::new(),
             last_id: 0,
             resumes: 0,
@@ -312,7 +312,6 @@ impl Sessions {
         attempt: u64,
         heartbeat: &Heartbeat,
     ) -> bool {
-        let exact_until = self.exact_until;
         let Some(session) = self.on_control(client, attempt) else {
             return false;
         };
@@ -330,51 +329,10 @@ impl Sessions {
             let name = clip(section.name.clone(), SECTION_NAME_BYTES);
             session.sections.push(OpenSection { name, ..*section });
         }
-        if session.due.is_none_or(|due| due <= exact_until) {
+        if session.due.is_some() {
             self.schedule_expiry(client);
         }
         true
-    }
-
-    fn schedule_expiry(&mut self, client: ClientId) {
-        let Some(session) = self.known.get_mut(&client) else {
-            return;
-        };
-        let mut due = session.heard.saturating_add(self.config.heartbeat_timeout);
-        if let Some(closed) = session.closed {
-            due = due.min(closed.saturating_add(self.config.reconnect_grace));
-        }
-        if let Some(former) = session.due.replace(due) {
-            self.expiries.remove(&(former, client));
-        }
-        self.expiries.insert((due, client));
-    }
-
-    /// Files anew the sessions that have been heard, of those that would expire by this time.
-    pub fn review_expiries(&mut self, until: Time) {
-        if until <= self.exact_until {
-            return;
-        }
-        let near = (self.expiries).range((self.exact_until, 0)..=(until, ClientId::MAX));
-        for client in Vec::from_iter(near.map(|(_, client)| *client)) {
-            self.schedule_expiry(client);
-        }
-        self.exact_until = until;
-    }
-
-    /// It may be too early, if it is past the latest review.
-    pub fn next_expiry(&self) -> Time {
-        self.expiries.first().map_or(Time::MAX, |(due, _)| *due)
-    }
-
-    /// The next client that has been silent or closed for too long.
-    pub fn pop_expired(&mut self, now: Time) -> Option<ClientId> {
-        if self.next_expiry() > now {
-            return None;
-        }
-        let (_, client) = self.expiries.pop_first()?;
-        self.known.get_mut(&client)?.due = None;
-        Some(client)
     }
 
     /// Asks a client for a heartbeat.
@@ -422,6 +380,7 @@ impl Sessions {
         session.has_expired = true;
         session.sections.clear();
         session.slots.iter_mut().for_each(Slot::drop_bulky_outcome);
+        self.schedule_expiry(client);
         self.remembered.push_back(client);
         self.mark_whole(client);
         // That is room for every task to have died twice.
@@ -565,14 +524,10 @@ impl Sessions {
     #[cfg(test)]
     pub fn assert_invariants(&self) {
         // Every client is either expected by some time or remembered, so none is kept for ever.
-        assert_eq!(
-            self.known.len(),
-            self.expiries.len() + self.remembered.len()
-        );
-        for (client, session) in &self.known {
-            let is_expected =
-                (session.due).is_some_and(|due| self.expiries.contains(&(due, *client)));
-            assert_ne!(is_expected, session.has_expired);
+        let expired = self.known.values().filter(|it| it.has_expired);
+        assert_eq!(expired.count(), self.remembered.len());
+        self.assert_expiries_are_exact();
+        for session in self.known.values() {
             assert!(session.probes_answered <= session.probes_sent);
             assert!(!session.has_expired || session.refusal.is_some());
             // Nothing would ever end the wait of a client that has ended.
