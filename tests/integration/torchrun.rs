@@ -252,3 +252,18 @@ fn a_static_job_whose_port_is_taken_does_not_join_whoever_has_it() {
     let options = format!("--nnodes 2 --master-addr 127.0.0.1 --master-port {port}");
     has(&output(torchrun(&options, "true"), 1), &["in use"]);
 }
+
+#[test]
+fn hosts_with_no_run_id_and_unlike_commands_meet_at_a_coordinator_of_its_own() {
+    let (server, address) = server("--nodes 2 --exit-when-done");
+    let hosts = ["a", "b"].map(|name| {
+        let script = format!("echo {name} of $WORLD_SIZE in $TORCHELASTIC_RUN_ID");
+        let mut host = torchrun(&format!("--join {address}"), &script);
+        host.env("COORDINATOR_HOST", name);
+        Running::start(host)
+    });
+    for host in hosts {
+        has(&host.finish(0), &["of 2 in none"]);
+    }
+    server.finish(0);
+}

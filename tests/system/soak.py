@@ -43,7 +43,7 @@ class Step(NamedTuple):
 
 def commands(directory: Path) -> dict[str, list[str]]:
     serve = f"serve --nodes {HOSTS} --max-restarts unlimited --state-dir state --standby --exit-when-done"
-    serve += " --hang-timeout 15s --run-id none"
+    serve += " --hang-timeout 15s"
     task = [str(Path(__file__).resolve().with_name("soak_task.py")), str(directory)]
     named = {"rack": f"relay --address {COORDINATORS} --bind {RACK}".split()}
     for index, address in enumerate(COORDINATORS.split(",")):

@@ -135,7 +135,7 @@ impl Run {
         let mut site = self.site(&policy, &vars)?;
         offer.identity = Some(JobIdentity {
             run_id: site.access.run_id().to_owned(),
-            command: fingerprint(self.program.iter().map(|word| word.as_encoded_bytes())),
+            command: self.command_fingerprint(),
         });
         // This is measured first, because a coordinator starts its tasks' threads ahead of need.
         launcher::limits::check(offer.tasks)?;
@@ -208,6 +208,14 @@ impl Run {
         match status {
             0 => Ok(()),
             _ => Err(Failure::Said(status)),
+        }
+    }
+
+    /// What tells jobs without a run id apart. torchrun lets its hosts' commands differ.
+    fn command_fingerprint(&self) -> u64 {
+        match self.translated.torchrun {
+            Some(_) => fingerprint([b"torchrun".as_slice()]),
+            None => fingerprint(self.program.iter().map(|word| word.as_encoded_bytes())),
         }
     }
 

@@ -46,9 +46,6 @@ pub fn translate(flags: &Flags, translated: &mut Translated) -> Outcome<Vec<Stri
     if is_alone && !has_own_hosts {
         return Ok(words);
     }
-    if words.is_empty() && vars.run_id().is_none() {
-        words.push("--run-id=none".to_owned());
-    }
     let settings = settings(flags)?;
     words.extend(timeouts(&settings));
     if has_own_hosts {
