@@ -164,20 +164,6 @@ impl Status {
         let help = "The part of the last minute or two for which the worst straggler kept the others waiting.";
         metrics.family("worst_lateness_ratio", help);
         metrics.sample("worst_lateness_ratio", "", worst);
-        // A round of that name has had an arrival.
-        let hang = self
-            .waits
-            .first()
-            .filter(|it| it.name == super::OpenWait::HANG && it.arrived == 0);
-        metrics.family(
-            "hang_seconds",
-            "How long the tasks have hung in their own collectives, or 0.",
-        );
-        metrics.sample(
-            "hang_seconds",
-            "",
-            hang.map_or(0.0, |it| it.age.as_secs_f64()),
-        );
     }
 
     fn add_account(&self, metrics: &mut Metrics) {

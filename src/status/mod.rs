@@ -256,12 +256,9 @@ impl OpenWait {
         }
     }
 
-    /// The name of a wait in the tasks' own collectives.
-    pub(crate) const HANG: &str = "hang";
-
     pub(crate) fn for_hang(summary: String, missing: TaskList, age: Duration) -> OpenWait {
         OpenWait {
-            name: Self::HANG.to_owned(),
+            name: "hang".to_owned(),
             arrived: 0,
             age,
             missing,

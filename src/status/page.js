@@ -105,8 +105,7 @@ const errorText = error => printable(`${error.code}: ${error.message}`);
 function duration(seconds) {
   const whole = Math.floor(seconds);
   if (seconds < 1) return `${Math.round(1000 * seconds)}ms`;
-  if (seconds < 10) return `${Number(seconds.toFixed(1))}s`;
-  if (seconds < 100) return `${whole}s`;
+  if (seconds < 100) return `${Number(seconds.toFixed(1))}s`;
   if (seconds < 3600) return `${Math.floor(whole / 60)}m${whole % 60}s`;
   return `${Math.floor(whole / 3600)}h${Math.floor(whole / 60) % 60}m`;
 }

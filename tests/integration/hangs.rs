@@ -13,10 +13,13 @@ use crate::support::*;
 fn three_tasks() -> (Coordinator, Vec<Agent>) {
     let builder = Coordinator::builder()
         .tasks(3)
+        .token("secret")
+        .http("127.0.0.1:0")
         .heartbeat_timeout(Duration::from_secs(4));
     let coordinator = builder.bind("127.0.0.1:0").unwrap();
     let join = |rank: usize| {
         Agent::builder(coordinator.address(), rank)
+            .token("secret")
             .connect()
             .unwrap()
     };
@@ -48,6 +51,11 @@ fn a_late_task_is_named_and_is_blamed_for_a_timeout_but_is_not_ended() {
     );
     assert_eq!(status.history.last().unwrap().kind, HistoryKind::Hang);
     assert!(status.failure.is_none());
+    let pages = coordinator.http_address().unwrap();
+    has(
+        &http(pages, "GET /metrics", &as_viewer("secret")),
+        &["coordinator_wait_missing_tasks{name=\"hang\"} 1\n"],
+    );
 
     let _ = agents[0].report_error(Code::Unknown, "collective operation timeout");
     eventually("the job fails", || coordinator.status().failure.is_some());
