@@ -4,17 +4,17 @@ The launcher releases it with one line of changes to its variables. If a warm st
 one, it says why and becomes a cold one.
 """
 
-import builtins
 import os
 import select
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import sitecustomize as hook
+from coordinator_guards import EarlyImports, Import
 
 # For how many times as long as it has had to wait for a processor it then sleeps.
 MODESTY = 3
@@ -99,18 +99,6 @@ class Reads:
         self._kind.__getitem__, self._kind.__iter__ = self._originals
 
 
-class Import(NamedTuple):
-    """What one of the script's imports has met in the standby."""
-
-    variables: dict[str, str]
-    read: set[str]
-    is_after_join: bool
-    # The warning filters that it has put first.
-    filters: list[Any]
-    # A handler keeps the stream that it was made with.
-    has_made_handler: bool
-
-
 class Standby:
     def __init__(self, slot: str) -> None:
         self._slot = slot
@@ -129,13 +117,9 @@ class Standby:
         self._directories = {os.path.dirname(os.path.realpath(sys.argv[0])) if sys.argv[0] != "-m" else os.getcwd()}
         self._directories.update(filter(None, self._variables.get("PYTHONPATH", "").split(os.pathsep)))
         self._working_directory = os.getcwd()
-        self._sought = {"select", "collections", "contextlib", "typing", "warnings"}
         self._read: set[str] = set()
-        self._set_by_imports: dict[str, str] = {}
-        # Those that the script has yet to ask for, by module.
-        self._imports: dict[str, Import] = {}
-        # The variables that the script has changed: all, and those since its last import before it joined.
-        self._changed: set[str] = set()
+        self._early = EarlyImports(self._first_variables, self._give_up)
+        # The variables that the script has changed since its last import before it joined.
         self._changed_late: set[str] = set()
         self._has_joined = False
         self._obstacle: str | None = None
@@ -171,7 +155,7 @@ class Standby:
         if self._is_finding:
             return
         self._yield_processor()
-        self._sought.add(name.partition(".")[0])
+        self._early.sought.add(name.partition(".")[0])
         self._is_finding = True
         try:
             spec = hook.find(name, path, self)
@@ -195,10 +179,10 @@ class Standby:
         finally:
             reads.stop()
         self._read |= reads.names
-        self._set_by_imports |= dict(os.environ.items() - variables.items())
+        self._early.variables_set |= dict(os.environ.items() - variables.items())
         new_filters = list(takewhile(lambda it: it not in filters, warnings.filters))
         has_made_handler = count_log_handlers() > handlers
-        self._imports[name] = Import(variables, reads.names, self._has_joined, new_filters, has_made_handler)
+        self._early.pending[name] = Import(variables, reads.names, self._has_joined, new_filters, has_made_handler)
         if not self._has_joined:
             self._changed_late.clear()
         # Once a task has joined, it is too late to start cold for another value.
@@ -210,7 +194,7 @@ class Standby:
             case ["import", name] if name not in sys.modules:
                 self._import(name)
             case ["set", _, _] | ["unset", _]:
-                self._changed.add(words[1])
+                self._early.changed_by_script.add(words[1])
                 self._changed_late.add(words[1])
                 apply(words, os.environ)
             case ["joined"]:
@@ -251,16 +235,7 @@ class Standby:
         for path, stamp in self._stamps.items():
             if hook.stamp(path) != stamp:
                 return f"{path!r} has changed"
-        return self._find_shadow(self._directories)
-
-    def _find_shadow(self, directories: Iterable[str]) -> str | None:
-        for directory in filter(os.path.isdir, directories):
-            for entry in os.listdir(directory):
-                path = os.path.join(directory, entry)
-                is_module = entry.endswith((".py", ".so")) or os.path.exists(os.path.join(path, "__init__.py"))
-                if is_module and entry.partition(".")[0] in self._sought and not path.startswith(hook.INSTALLED):
-                    return f"{path!r} shadows a module"
-        return None
+        return self._early.find_shadow(self._directories)
 
     def release(self) -> None:
         global at_release
@@ -274,78 +249,11 @@ class Standby:
         if why := self._obstacle or self._find_difference(earlier):
             self._start_cold(why)
         set_oom_score(self._oom_score)
-        set_variables(self._variables | self._set_by_imports)
+        set_variables(self._variables | self._early.variables_set)
         deferred, at_release = at_release or [], None
         for call in deferred:
             call()
-        self._watch_imports(hook.Notes(f"{self._slot}.imports", self._lines))
-
-    def _watch_imports(self, notes: hook.Notes) -> None:
-        """Checks each import that was made early, when the script comes to it."""
-        machinery, pid = vars(sys.modules["_frozen_importlib"]), os.getpid()
-        by_statement, by_call = builtins.__import__, machinery["_gcd_import"]
-
-        streams, searched, loaded = (sys.stdout, sys.stderr), set(sys.path), dict(sys.modules)
-
-        def catch_up(met: Import) -> None:
-            added = {entry for entry in sys.path if isinstance(entry, str)} - searched
-            searched.update(added)
-            why = self._find_changed_variable(met, notes.changed)
-            if not hook.has_joined():
-                why = why or self._find_shadow(map(os.path.abspath, added))
-                why = why or self._find_replaced_module(loaded)
-                if met.has_made_handler and (sys.stdout, sys.stderr) != streams:
-                    why = why or "the script redirects its output before an import that logs"
-            if why:
-                sys.stdout.flush()
-                sys.stdout, sys.stderr = streams
-                self._give_up(why)
-            filters: Any = warnings.filters
-            filters[:] = met.filters + [it for it in filters if it not in met.filters]
-
-        def check(name: str, members: Sequence[str] | None) -> None:
-            parts = name.split(".")
-            modules = [".".join(parts[: end + 1]) for end in range(len(parts))]
-            for module in modules + [f"{name}.{member}" for member in members or ()]:
-                if (met := self._imports.pop(module, None)) and os.getpid() == pid:
-                    catch_up(met)
-
-        def import_by_statement(
-            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-        ) -> Any:
-            if self._imports and not level:
-                check(name, fromlist)
-            return by_statement(name, globals, locals, fromlist, level)
-
-        def import_by_call(name: str, package: str | None = None, level: int = 0) -> Any:
-            if self._imports and not level:
-                check(name, None)
-            return by_call(name, package, level)
-
-        builtins.__import__ = hook.as_importlibs(import_by_statement)
-        machinery["_gcd_import"] = hook.as_importlibs(import_by_call)
-
-    def _find_replaced_module(self, loaded: dict[str, Any]) -> str | None:
-        """A script may block a module with `None`, or put another in its place."""
-        for name in self._sought & sys.modules.keys():
-            module: object = sys.modules[name]
-            is_replaced = module is not loaded[name] if name in loaded else module is None
-            if is_replaced:
-                return f"the script replaces the module {name}"
-        return None
-
-    def _find_changed_variable(self, met: Import, changed_now: set[str]) -> str | None:
-        changed = self._changed | changed_now
-        # Native code reads variables unseen, but its libraries are loaded before a task joins.
-        for name in sorted(changed & met.read if met.is_after_join else changed):
-            value = os.environ.get(name)
-            if value == met.variables.get(name) or (value is not None and value == self._set_by_imports.get(name)):
-                continue
-            # So far the script has left it alone in both runs, and only the launcher has changed it.
-            if name not in changed_now and met.variables.get(name) == self._first_variables.get(name):
-                continue
-            return f"the script gives {name} another value than its imports have seen"
-        return None
+        self._early.watch(hook.Notes(f"{self._slot}.imports", self._lines))
 
     def _give_up(self, why: str) -> None:
         if not hook.has_joined():

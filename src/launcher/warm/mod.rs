@@ -1,7 +1,7 @@
 //! `--warm`: a standby Python for each task, which has imported what the task has. Times are by the supervisor's clock.
 //!
 //! This file starts, releases and ends standbys. What they import, and whether a warm start would equal a cold one,
-//! is decided in the two Python files.
+//! is decided in the Python files.
 
 mod notes;
 mod sharing;
@@ -22,11 +22,15 @@ use crate::output::console::say;
 use crate::protocol::backoff::AT_ONCE;
 use crate::sys::{memory, private};
 
-const HOOKS: [(&str, &str); 2] = [
+const HOOKS: [(&str, &str); 3] = [
     ("sitecustomize.py", include_str!("sitecustomize.py")),
     (
         "coordinator_standby.py",
         include_str!("coordinator_standby.py"),
+    ),
+    (
+        "coordinator_guards.py",
+        include_str!("coordinator_guards.py"),
     ),
 ];
 /// The memory that is set aside for a standby until it is ready. One of PyTorch takes about half.

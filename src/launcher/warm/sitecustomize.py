@@ -137,8 +137,7 @@ class Notes:
             self._lines = MOST_LINES
 
     def _note_change(self, change: "list[str]") -> None:
-        # Our own package sets gloo's variable for a moment, and no import depends on it.
-        if os.getpid() != self._pid or is_inside_installed_import() or change[1] == "GLOO_ENABLE_STORE_V2_API":
+        if os.getpid() != self._pid or is_inside_installed_import():
             return
         self.changed.add(change[1])
         # The package's own hook reads those variables when PyTorch is imported, but in a standby only later.

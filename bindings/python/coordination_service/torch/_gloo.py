@@ -2,6 +2,7 @@
 
 import functools
 import os
+import posix
 import threading
 from contextlib import ExitStack
 from datetime import timedelta
@@ -17,7 +18,7 @@ _making_group = threading.Lock()
 def read_in_bulk() -> None:
     """A bulk read waits for the store's timeout, and not the group's. So it is on only while those are equal."""
     group_class: Any = getattr(dist, "ProcessGroupGloo", None)
-    if group_class is None or _VARIABLE in os.environ:
+    if group_class is None:
         return
     initialize = group_class.__init__
 
@@ -27,12 +28,13 @@ def read_in_bulk() -> None:
         timeout = given.get("timeout", given.get("options", dist.default_pg_timeout))
         timeout = getattr(timeout, "_timeout", timeout)
         with ExitStack() as undo:
-            if isinstance(timeout, timedelta) and _making_group.acquire(blocking=False):
+            if _VARIABLE not in os.environ and isinstance(timeout, timedelta) and _making_group.acquire(blocking=False):
                 undo.callback(_making_group.release)
                 undo.callback(store.set_timeout, store.timeout)
-                undo.callback(os.environ.pop, _VARIABLE, None)
+                undo.callback(posix.unsetenv, _VARIABLE)
                 store.set_timeout(timeout)
-                os.environ[_VARIABLE] = "1"
+                # Only gloo is to see it: neither the script, nor `--warm` as a change that the script has made.
+                posix.putenv(_VARIABLE, "1")
             initialize(self, store, *arguments, **options)
 
     group_class.__init__ = in_bulk
