@@ -155,7 +155,13 @@ impl<T: Wire> Wire for Vec<T> {
     }
 
     fn take(input: &mut &[u8]) -> Result<Vec<T>> {
-        (0..u32::take(input)?).map(|_| T::take(input)).collect()
+        let count = u32::take(input)? as usize;
+        // A false count reserves no more than the frame has taken.
+        let mut items = Vec::with_capacity(count.min(input.len() / size_of::<T>().max(1)));
+        for _ in 0..count {
+            items.push(T::take(input)?);
+        }
+        Ok(items)
     }
 }
 

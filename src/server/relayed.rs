@@ -10,7 +10,7 @@ use crate::budget::Payload;
 use crate::error::Result;
 use crate::front::handshake::is_routine;
 use crate::front::link::Link;
-use crate::protocol::link::{Caller, Control, Down, Up, add_response};
+use crate::protocol::link::{Caller, Control, Down, Up};
 use crate::protocol::{Heartbeat, Hello, Request};
 use crate::state::{ClientId, Input, Response};
 
@@ -75,16 +75,14 @@ fn hear(
     let Some(Response::Heartbeats(responses)) = shared.address(core, output, effects) else {
         unreachable!("the rules answer every heartbeat");
     };
-    let mut messages = Vec::new();
-    for (client, response) in clients.into_iter().zip(responses) {
-        add_response(
-            &mut messages,
-            client,
-            core.without_unsaved_news(response, is_goodbye),
-        );
-    }
     // Before the effects, so that a goodbye is answered before its client is dismissed.
-    messages.iter().for_each(|message| link.post(message));
+    let mut clients = clients.into_iter();
+    for same in responses.chunk_by(PartialEq::eq) {
+        link.post(&Down::Responses {
+            clients: clients.by_ref().take(same.len()).collect(),
+            response: core.without_unsaved_news(same[0].clone(), is_goodbye),
+        });
+    }
 }
 
 /// Dismisses a client that does not come by this link, and returns whether it did.

@@ -216,7 +216,8 @@ impl State {
                 return Some(Response::Heartbeat(response));
             }
             Input::Heartbeats { senders, heartbeat } => {
-                self.sessions.prefetch(senders.iter().map(|it| it.client));
+                self.sessions
+                    .prefetch_for_heartbeats(senders.iter().map(|it| it.client));
                 let mut responses = Vec::with_capacity(senders.len());
                 for sender in senders {
                     responses.push(self.heartbeat(sender.client, sender.attempt, &heartbeat));

@@ -24,7 +24,8 @@ const HOST_BYTES: usize = 255;
 
 impl State {
     pub(super) fn requests(&mut self, callers: Vec<link::Caller>, request: &Request) {
-        self.sessions.prefetch(callers.iter().map(|it| it.client));
+        self.sessions
+            .prefetch_for_requests(callers.iter().map(|it| it.client));
         // An earlier caller may have ended a slot's last call, whose reply would pass for the new one's.
         let mut stale_before = HashMap::default();
         for caller in callers {

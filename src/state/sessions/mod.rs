@@ -177,12 +177,19 @@ impl Sessions {
         self.known.get(&client)
     }
 
-    /// Brings sessions into the processor's cache. In so short a loop the misses overlap, and among
-    /// 100,000 sessions they are most of what a heartbeat or an arrival costs.
-    pub fn prefetch(&self, clients: impl Iterator<Item = ClientId>) {
-        for session in clients.filter_map(|client| self.get(client)) {
-            let slot = session.slots.first().map(|slot| slot.sequence);
-            black_box((session.heard, session.rank, session.refusal.is_some(), slot));
+    /// Brings what heartbeats touch into the processor's cache. In so short a loop the misses overlap, and
+    /// among 100,000 sessions they are much of what a heartbeat costs.
+    pub fn prefetch_for_heartbeats(&self, clients: impl Iterator<Item = ClientId>) {
+        for it in clients.filter_map(|client| self.get(client)) {
+            black_box((it.heard, it.due, it.rank, it.is_restored, it.sections.len()));
+        }
+    }
+
+    /// The same for requests.
+    pub fn prefetch_for_requests(&self, clients: impl Iterator<Item = ClientId>) {
+        for it in clients.filter_map(|client| self.get(client)) {
+            let slot = it.slots.first().map(|slot| slot.sequence);
+            black_box((it.heard, it.rank, it.refusal.is_some(), slot));
         }
     }
 
