@@ -73,7 +73,7 @@ impl Config {
         if states_run && hello.run_id != self.run_id {
             return Err(error!(
                 InvalidArgument,
-                "the caller has the run id {}, but this coordinator has {}",
+                "the caller has the run id {}, but this coordinator has {} (--run-id)",
                 quoted(&hello.run_id),
                 quoted(&self.run_id)
             ));

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::TcpListener;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::Command;
 
 use crate::support::job::*;
@@ -253,17 +253,72 @@ fn a_static_job_whose_port_is_taken_does_not_join_whoever_has_it() {
     has(&output(torchrun(&options, "true"), 1), &["in use"]);
 }
 
-#[test]
-fn hosts_with_no_run_id_and_unlike_commands_meet_at_a_coordinator_of_its_own() {
-    let (server, address) = server("--nodes 2 --exit-when-done");
-    let hosts = ["a", "b"].map(|name| {
-        let script = format!("echo {name} of $WORLD_SIZE in $TORCHELASTIC_RUN_ID");
-        let mut host = torchrun(&format!("--join {address}"), &script);
-        host.env("COORDINATOR_HOST", name);
-        Running::start(host)
-    });
-    for host in hosts {
-        has(&host.finish(0), &["of 2 in none"]);
+/// A host with its own directory and arguments, whose script is the shell under another name.
+fn host_with_script(scratch: &Scratch, name: &str, options: &str, script: &str) -> Command {
+    let path = scratch.path(&format!("{name}/{script}"));
+    fs::create_dir_all(scratch.path(name)).unwrap();
+    if fs::read_link(&path).is_err() {
+        symlink("/bin/sh", &path).unwrap();
     }
+    let mut host = coordinator(&format!("torchrun {options} --no-python {path} -c"));
+    host.arg(format!(
+        "echo {name} of $WORLD_SIZE in $TORCHELASTIC_RUN_ID; until [ -e done ]; do sleep 0.02; done"
+    ));
+    host.env("COORDINATOR_HOST", name).current_dir(&scratch.0);
+    host
+}
+
+#[test]
+fn without_an_id_the_scripts_name_tells_jobs_apart() {
+    let scratch = Scratch::new();
+    let (server, address) = server("--nodes 2 --exit-when-done");
+    let host =
+        |name, script| host_with_script(&scratch, name, &format!("--join {address}"), script);
+    let mut members = ["a", "b"].map(|name| Running::start(host(name, "train")));
+    for member in &mut members {
+        member.expect("of 2 in none");
+    }
+    has(
+        &output(host("c", "evaluate"), 2),
+        &["is taken for another job"],
+    );
+    let mut spare = Running::start(host("d", "train"));
+    spare.expect("waits as a spare");
+    scratch.file("done", "");
+    for log in members.map(|member| member.finish(0)) {
+        assert!(
+            !log.contains("is ignored here") && !log.contains("was a spare"),
+            "{log}"
+        );
+    }
+    has(&spare.finish(0), &["this one was a spare"]);
     server.finish(0);
+}
+
+#[test]
+fn a_state_directory_is_one_scripts_whatever_the_launchers_step() {
+    let scratch = Scratch::new();
+    scratch.file("done", "");
+    let step = |number: &str, script| {
+        let mut host = host_with_script(
+            &scratch,
+            "a",
+            "--nodes 1 --state-dir state --bind 127.0.0.1:0",
+            script,
+        );
+        host.envs([
+            ("SLURM_JOB_ID", "77"),
+            ("SLURM_STEP_ID", number),
+            ("SLURM_PROCID", "0"),
+            ("SLURM_STEP_NUM_TASKS", "1"),
+            ("SLURM_STEP_NODELIST", "localhost"),
+        ]);
+        host
+    };
+    has(&output(step("0", "train"), 0), &["a of 1 in none"]);
+    has(&output(step("1", "train"), 0), &["nothing was run here"]);
+    has(
+        &output(step("2", "evaluate"), 2),
+        &["give a new job a new directory"],
+    );
 }

@@ -13,7 +13,7 @@ use crate::output::console::{self, PATIENCE, say};
 
 impl Supervisor {
     /// Passes on the rest of the output, however slowly it is read, and says the last lines. Returns the exit status.
-    pub(super) fn finish(mut self, end: End) -> u8 {
+    pub(super) fn finish(mut self, mut end: End) -> u8 {
         let now = self.clock.read();
         let mut patience = (self.asked != Asked::Nothing).then_some(PATIENCE);
         if let Some(tasks) = &self.tasks {
@@ -23,6 +23,10 @@ impl Supervisor {
             if end.status == 0 {
                 tasks.warn_if_none_joined();
             }
+        } else if end.status == 0 {
+            end.note.get_or_insert_with(|| {
+                "the job has finished on other hosts, while this one was a spare".to_owned()
+            });
         }
         let is_shown = end
             .failure

@@ -84,6 +84,9 @@ pub struct Run {
 #[derive(Default)]
 pub struct Translated {
     pub torchrun: Option<Arc<Torchrun>>,
+    pub script: Option<PathBuf>,
+    /// Its `--settle` is only torchrun's default, and not the user's.
+    pub has_default_settle: bool,
     /// This host holds the coordinator whatever a launcher says, and the others look for it at this address.
     pub endpoint: Option<String>,
     /// If the port is taken, it joins there. With fixed ranks, whoever has the port is another job.
@@ -201,7 +204,8 @@ impl Run {
             own_policy: policy,
         };
         let status = launcher::supervise(setup, |policy| {
-            for flag in self.job.overruled_by(policy) {
+            let is_users = |flag: &&str| *flag != "--settle" || !self.translated.has_default_settle;
+            for flag in self.job.overruled_by(policy).filter(is_users) {
                 log::warn!("{flag} is ignored here, as the coordinator's counts");
             }
         })?;
@@ -211,10 +215,10 @@ impl Run {
         }
     }
 
-    /// What tells jobs without a run id apart. torchrun lets its hosts' commands differ.
+    /// What tells jobs without a run id apart. Under torchrun, hosts' arguments and directories may differ.
     fn command_fingerprint(&self) -> u64 {
-        match self.translated.torchrun {
-            Some(_) => fingerprint([b"torchrun".as_slice()]),
+        match self.translated.script.as_deref().and_then(Path::file_name) {
+            Some(script) => fingerprint([script.as_encoded_bytes()]),
             None => fingerprint(self.program.iter().map(|word| word.as_encoded_bytes())),
         }
     }

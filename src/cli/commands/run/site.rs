@@ -84,8 +84,12 @@ impl Run {
                 None => Some((settings.bind.clone()).unwrap_or(format!("[::]:{DEFAULT_PORT}"))),
             };
         }
-        let launchers_run_id = meeting_point.as_ref().map(|point| point.run_id.clone());
-        access.run_id = access.run_id.or(launchers_run_id);
+        // Under torchrun, a job keeps its id from one of a launcher's steps to the next.
+        if self.translated.torchrun.is_none() {
+            access.run_id = access
+                .run_id
+                .or(meeting_point.as_ref().map(|point| point.run_id.clone()));
+        }
         access = access.or(vars.access_or(Access::default())?);
         access.token = access.token()?.map(Ok);
         access.tls = settings.tls.or(vars)?;

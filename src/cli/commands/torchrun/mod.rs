@@ -9,6 +9,7 @@ use std::env;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::{Args, FromArgMatches};
@@ -68,6 +69,7 @@ pub fn run(own_command: &[OsString], words: &[OsString], grammar: &clap::Command
         .chain(flags.ours.clone());
     let mut run = parse::<Run>(line.chain(["--".into()]).chain(program).collect())?;
     translated.torchrun = Some(Arc::new(tasks::options(&flags, &python, count)?));
+    translated.script = flags.script.first().map(PathBuf::from);
     run.translated = translated;
     run.run(own_command)
 }

@@ -48,6 +48,8 @@ pub fn translate(flags: &Flags, translated: &mut Translated) -> Outcome<Vec<Stri
     }
     let settings = settings(flags)?;
     words.extend(timeouts(&settings));
+    translated.has_default_settle =
+        !settings.contains_key("last_call_timeout") && !flags.has_ours("--settle");
     if has_own_hosts {
         return Ok(words);
     }
