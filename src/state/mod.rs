@@ -114,6 +114,8 @@ pub struct State {
     saving: Option<Saving>,
     /// Those that no part keeps.
     counters: Counters,
+    /// The latest generation that `counters` has had.
+    counted_generation: u64,
     /// The time of the input that is being applied: as given, and by the awake clock.
     real_now: Time,
     now: Time,
@@ -156,6 +158,7 @@ impl State {
             stopped: None,
             saving: None,
             counters: Counters::default(),
+            counted_generation: 1,
             real_now: Time::ZERO,
             now: Time::ZERO,
             output: Output::default(),

@@ -27,7 +27,7 @@ impl State {
             } => {
                 self.history.enter_generation(*generation);
                 self.stragglers.begin_generation();
-                self.counters.restarts += u64::from(*generation > 1);
+                self.count_restart(*generation);
                 let (tasks, hosts) = (counted(*tasks, "task"), counted(*hosts, "host"));
                 let message = format!("{tasks} joined on {hosts}");
                 self.record(HistoryKind::Formed, Subject::default(), message);
@@ -117,6 +117,12 @@ impl State {
     pub(super) fn subject_named(&self, task: Option<&TaskId>) -> Subject {
         let rank = task.and_then(|task| self.config.layout.rank(task.job(), task.index()).ok());
         rank.map(|rank| self.subject(rank)).unwrap_or_default()
+    }
+
+    /// A generation counts once, when its hosts start it or when it forms. Its tasks may never join.
+    pub(super) fn count_restart(&mut self, generation: u64) {
+        self.counters.restarts += u64::from(generation > self.counted_generation);
+        self.counted_generation = self.counted_generation.max(generation);
     }
 
     fn subject_of(&self, client: ClientId) -> Subject {

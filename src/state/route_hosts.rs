@@ -72,6 +72,7 @@ impl State {
             } => {
                 self.resize(generation, layout, is_placed_as_before);
                 self.account_for_start(Stage::Starting, generation);
+                self.count_restart(generation);
             }
             Decision::Notice => self.decide(Membership::preempt),
             Decision::Fail { cause, rank } => {

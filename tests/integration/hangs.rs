@@ -123,6 +123,27 @@ fn an_exit_code_may_rule_out_a_restart() {
 }
 
 #[test]
+fn a_restart_is_counted_though_no_task_joins() {
+    let job = Job::of(&format!(
+        "[ $COORDINATOR_RESTART_COUNT = 0 ] && exit 1; {IDLE}"
+    ));
+    let token = job.scratch.file("token", "secret");
+    let mut run = Running::start(job.host(
+        "a",
+        &format!("-n 1 --max-restarts 1 --http 127.0.0.1:0 --token-file {token}"),
+    ));
+    let port = number_after(&run.expect("http://"), "http://127.0.0.1:");
+    let pages = ([127, 0, 0, 1], port as u16).into();
+    run.expect("after 1");
+    has(
+        &http(pages, "GET /metrics", &as_viewer("secret")),
+        &["coordinator_restarts_total 1\n"],
+    );
+    job.end();
+    run.finish(0);
+}
+
+#[test]
 fn stacks_merge_equal_tasks_and_put_the_odd_one_first() {
     let job = Job::of(
         "echo up $COORDINATOR_RANK; [ $COORDINATOR_RANK = 2 ] && kill -STOP $$; exec sleep 600",
