@@ -35,6 +35,12 @@ class EarlyImports:
         self.variables_set: dict[str, str] = {}
         # The variables that the script changed in the run which the standby has followed.
         self.changed_by_script: set[str] = set()
+        # As they are at the release.
+        self._notes: hook.Notes
+        self._streams = sys.stdout, sys.stderr
+        self._searched: set[str] = set()
+        self._loaded: dict[str, Any] = {}
+        self._pid = os.getpid()
 
     def find_shadow(self, directories: Iterable[str]) -> str | None:
         for directory in filter(os.path.isdir, directories):
@@ -47,7 +53,7 @@ class EarlyImports:
 
     def watch(self, notes: hook.Notes) -> None:
         """Call it at the release."""
-        self._notes, self._pid = notes, os.getpid()
+        self._notes = notes
         self._streams, self._searched, self._loaded = (sys.stdout, sys.stderr), set(sys.path), dict(sys.modules)
         machinery = vars(sys.modules["_frozen_importlib"])
         by_statement, by_call = builtins.__import__, machinery["_gcd_import"]

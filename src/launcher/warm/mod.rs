@@ -91,7 +91,7 @@ pub struct Standbys {
     slots: Vec<Slot>,
     /// The other hosts' notes, which the slots have until they have run a task.
     borrowed: String,
-    /// The latest reason for a cold start that was said, and when.
+    /// The latest reason for a slow start that was said, and when.
     said: Option<(&'static str, Duration)>,
 }
 
@@ -313,19 +313,30 @@ impl Standbys {
         {
             // A standby that has yet to open the pipe would lose the line with it.
             slot.released = Some(release);
+            if !self.file(local_rank, "ready").exists() {
+                self.explain(
+                    now,
+                    "start only partly warm",
+                    "a standby had not finished its imports",
+                );
+            }
             return spawner.adopt(process, plan.routes);
         }
         let why = lack.map_or("no standby had been prepared yet", |(why, _)| why);
-        let is_said = self
-            .said
-            .replace((why, now))
-            .is_some_and(|(said, at)| said == why && (now - at).as_secs() < 1);
-        if !is_first && !is_said {
-            say(&format!("the tasks start cold, since {why}"));
+        if !is_first {
+            self.explain(now, "start cold", why);
         }
         // Without its hook, the task still runs.
         let _ = self.hook(&mut plan, "task", local_rank);
         spawner.start(plan)
+    }
+
+    /// Says it once for all the tasks that start together.
+    fn explain(&mut self, now: Duration, how: &str, why: &'static str) {
+        let last = self.said.replace((why, now));
+        if !last.is_some_and(|(said, at)| said == why && (now - at).as_secs() < 1) {
+            say(&format!("the tasks {how}, since {why}"));
+        }
     }
 }
 
