@@ -1,6 +1,6 @@
 //! The command's setting for malloc. The Python package includes this file too.
 
-/// Keeps glibc to one arena, unless the user has chosen a number. Call it before a second thread starts.
+/// Keeps glibc to one arena, unless `MALLOC_ARENA_MAX` is set. Call it before a second thread starts.
 ///
 /// Each arena takes 64 MiB of addresses, and keeps what it has freed from the others. Threads come and go with
 /// each generation, so with many arenas a command's memory creeps up for hours.

@@ -75,8 +75,8 @@ fn hear(
     let Some(Response::Heartbeats(responses)) = shared.address(core, output, effects) else {
         unreachable!("the rules answer every heartbeat");
     };
-    // Before the effects, so that a goodbye is answered before its client is dismissed.
     let mut clients = clients.into_iter();
+    // Posted before the effects, so that a goodbye is answered before its client is dismissed.
     for same in responses.chunk_by(PartialEq::eq) {
         link.post(&Down::Responses {
             clients: clients.by_ref().take(same.len()).collect(),

@@ -27,21 +27,20 @@ impl State {
         self.sessions
             .prefetch_for_requests(callers.iter().map(|it| it.client));
         // An earlier caller may have ended a slot's last call, whose reply would pass for the new one's.
-        let mut stale_before = HashMap::default();
+        let mut replies_before_call = HashMap::default();
         for caller in callers {
             let call = CallId::from(caller);
             if !self.output.replies.is_empty() {
-                stale_before.insert(call, self.output.replies.len());
+                replies_before_call.insert(call, self.output.replies.len());
             }
             let payload = Payload::new(Vec::new(), &self.budget);
             self.request(call, caller.sequence, request.clone(), Ok(payload));
             self.route();
         }
-        let mut place = 0;
-        self.output.replies.retain(|(call, _)| {
-            place += 1;
-            stale_before.get(call).is_none_or(|end| place > *end)
-        });
+        let mut places = 0..;
+        self.output
+            .replies
+            .retain(|(call, _)| places.next() >= replies_before_call.get(call).copied());
     }
 
     /// Runs a request unless it is a resend, and keeps its outcome or notes that it waits.

@@ -99,7 +99,13 @@ BUGS = [
         "match session.refusal().filter(|_| false) {",
     ),
     Bug("a watch outlives its client", 7, "state/store/mod.rs", "self.watches.close_all_of(client);", ""),
-    Bug("a get that ends stays filed", 7, "state/store/mod.rs", "self.gets.remove(call);", ""),
+    Bug(
+        "a get that ends stays filed",
+        7,
+        "state/store/mod.rs",
+        "self.gets.remove(call);\n        self.queues",
+        "self.queues",
+    ),
     Bug(
         "a sync point is the last proposal and not the highest",
         8,

@@ -112,11 +112,3 @@ def test_the_status_has_the_slow_task_and_the_same_history_as_a_watch() -> None:
             assert status["history"] == [formed, blamed, failed]
             assert status["stragglers"][0]["task"] == "worker:2"
             assert "slowest task: worker:2" in str(status)
-
-
-def test_the_commands_threads_share_one_arena() -> None:
-    task = ["sh", "-c", "grep VmSize /proc/$PPID/status"]
-    command = [sys.executable, "-m", "coordination_service", "run", "--", *task]
-    printed = subprocess.check_output(command, text=True, timeout=LONG)
-    # Each further arena takes 64 MiB of addresses.
-    assert int(printed.split()[-2]) < 256 << 10

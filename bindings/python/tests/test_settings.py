@@ -3,21 +3,16 @@
 from pathlib import Path
 
 import coordination_service as service
-import pytest
 from conftest import Programs
 
 
-@pytest.mark.parametrize("is_relayed", [True, False])
-def test_the_command_keeps_to_one_arena_for_a_relayed_job(
-    programs: Programs, monkeypatch: pytest.MonkeyPatch, is_relayed: bool
-) -> None:
-    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
-    flags = ["--relayed"] if is_relayed else []
-    server = programs.command("-m", "coordination_service", "serve", "-n", "1", "--bind", "127.0.0.1:0", *flags)
+def test_the_commands_threads_share_one_arena(programs: Programs) -> None:
+    server = programs.command("-m", "coordination_service", "serve", "-n", "8", "--bind", "127.0.0.1:0")
     assert server.stderr is not None
     assert any("listening on" in line for line in server.stderr)
-    variables = Path(f"/proc/{server.pid}/environ").read_bytes().split(b"\0")
-    assert (b"MALLOC_ARENA_MAX=1" in variables) == is_relayed
+    status = Path(f"/proc/{server.pid}/status").read_text()
+    # Each further arena takes 64 MiB of addresses.
+    assert int(status.split("VmSize:")[1].split()[0]) < 128 << 10
 
 
 def test_overrides_count_in_place_of_the_environment(programs: Programs, hub: service.Coordinator) -> None:

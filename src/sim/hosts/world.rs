@@ -192,7 +192,14 @@ impl World {
         }
         let left = self.state.leftovers();
         let has_hosts = self.state.hosts().is_some_and(|hosts| !hosts.is_empty());
-        let is_clean = left.is_empty() && !has_hosts && self.state.next_deadline() == Time::MAX;
+        let sessions = self.state.sessions();
+        let mut known = sessions
+            .clients()
+            .into_iter()
+            .filter_map(|it| sessions.get(it));
+        let has_deadline =
+            self.state.next_deadline() != Time::MAX || !known.all(|it| it.has_expired());
+        let is_clean = left.is_empty() && !has_hosts && !has_deadline;
         ensure!(
             Promise::NothingLeft,
             is_clean,

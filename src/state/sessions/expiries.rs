@@ -1,6 +1,7 @@
 //! When sessions expire. Only those that would soon are kept in order, and a sweep finds them.
 
 use super::{Session, Sessions};
+use crate::limits::heartbeat_interval;
 use crate::state::call::{ClientId, Time};
 use crate::state::config::Config;
 
@@ -34,7 +35,7 @@ impl Sessions {
             return;
         }
         // A sweep reads every session, so one serves for a heartbeat interval.
-        self.horizon = until.saturating_add(self.config.heartbeat_timeout / 4);
+        self.horizon = until.saturating_add(heartbeat_interval(self.config.heartbeat_timeout));
         for (client, session) in &mut self.known {
             session.due = session.expiry_by(self.horizon, &self.config);
             self.expiries.extend(session.due.map(|due| (due, *client)));
