@@ -18,8 +18,24 @@ const LONG: Duration = Duration::from_secs(20);
 
 unsafe extern "C" {
     fn fork() -> i32;
+    fn signal(number: i32, handler: usize) -> usize;
     safe fn _exit(code: i32) -> !;
 }
+
+/// Rust's handler for stack overflows takes a lock as each thread starts and ends, and a child can inherit that
+/// held. The bindings have no such handler, and a program has none if these signals are ignored before `main`.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static WITHOUT_OVERFLOW_HANDLER: extern "C" fn() = {
+    extern "C" fn ignore_faults() {
+        const IGNORE: usize = 1;
+        for fault in [Signal::SEGV, Signal::BUS] {
+            // SAFETY: no handler is installed, and a real fault still ends the process.
+            unsafe { signal(fault.as_raw(), IGNORE) };
+        }
+    }
+    ignore_faults
+};
 
 /// A child would hold the other tests' sockets open, so they take turns.
 fn take_turn() -> MutexGuard<'static, ()> {
@@ -217,7 +233,7 @@ fn a_child_never_waits_for_the_parents_threads() {
                 let _ = coordinator.generation();
             }
         });
-        // A thread that is still starting holds a lock of the standard library.
+        // The waiters have time to fall asleep.
         thread::sleep(Duration::from_millis(300));
         let children = catch_unwind(AssertUnwindSafe(|| {
             for _ in 0..20 {

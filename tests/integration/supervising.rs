@@ -522,9 +522,12 @@ fn a_low_soft_limit_on_descriptors_is_raised() {
 #[test]
 fn too_few_threads_stop_run_before_any_task_and_the_advised_number_is_enough() {
     // The limit does not bind root, and a user namespace has a count of its own.
-    let mut user = "unshare --map-user=1";
+    let mut user = "unshare --map-user=1".to_owned();
     if getuid().is_root() {
-        user = "setpriv --ruid=54321 --inh-caps=-all --bounding-set=-all";
+        user = format!(
+            "setpriv --ruid={} --inh-caps=-all --bounding-set=-all",
+            unused_user()
+        );
     }
     let probe = command("sh", &["-c", &format!("{user} true")]).status();
     if !probe.unwrap().success() {

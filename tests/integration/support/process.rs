@@ -11,7 +11,7 @@ use coordination_service::{Agent, Code, Result};
 use crossbeam_channel::{Receiver, RecvTimeoutError, unbounded};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{LONG, TOKEN, ms};
+use super::{LONG, TOKEN, eventually, ms};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_coordinator");
 const TEMP_DIRS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/processes");
@@ -119,8 +119,22 @@ pub struct Running {
     temp_dir: Option<Scratch>,
 }
 
+/// After SIGSTOP it waits until the process has stopped, since its threads run on for a moment.
 pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+    if signal == Signal::STOP {
+        eventually("the process has stopped", || !has_running_thread(pid));
+    }
+}
+
+/// One that waits for a child of `vfork` runs nothing more, and shows as waiting for a disk.
+fn has_running_thread(pid: u32) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    let mut stats = threads.filter_map(|it| fs::read_to_string(it.path().join("stat")).ok());
+    stats.any(|stat| stat.contains(") R ") || stat.contains(") S "))
 }
 
 /// Whether a process has ended, even if nobody has reaped it.
@@ -371,4 +385,9 @@ fn actor() {
         );
         std::process::exit(1);
     }
+}
+
+/// A user id under which nothing runs, not even another copy of the tests.
+pub fn unused_user() -> u32 {
+    rand::random_range(50_000..60_000)
 }
