@@ -355,7 +355,7 @@ impl CoordinatorBuilder {
             state.budget().set_guard(Box::new(guard));
         }
         let shared = Shared::new(state, config, gate, capacity, handshake_timeout);
-        place.take();
+        place.take(listener.local_addr()?.port());
         let mut coordinator = Coordinator::start(shared, listener, http, committer)?;
         coordinator.place = place;
         Ok(coordinator)
