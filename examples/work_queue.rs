@@ -100,6 +100,7 @@ fn kill_workers(coordinator: &Coordinator, workers: &mut [Child]) -> Result<i64>
         workers[rank] = start_worker(coordinator, rank)?;
         await_joined(&store, &workers[rank])?;
         kills += 1;
+        println!("worker:{rank} was killed and replaced at item {taken}");
     }
 }
 
