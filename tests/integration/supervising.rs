@@ -38,8 +38,8 @@ fn act(steps: &str) -> Result<()> {
     for step in steps.split_whitespace() {
         match step.split_once('=').unwrap_or((step, "")) {
             ("barrier", millis) => agent.world().barrier("b", ms(millis.parse().unwrap()))?,
-            ("get", key) => drop(agent.store().get(key, LONG)?),
             ("set", key) => agent.store().set(key, "")?,
+            ("touch", path) => fs::write(path, "")?,
             ("await", path) => eventually("the file is there", || fs::exists(path).unwrap()),
             ("overrun", _) => {
                 let _section = agent.section("load", ms(50));
@@ -301,16 +301,18 @@ fn a_job_that_finishes_without_some_tasks_names_them() {
 fn when_the_last_working_tasks_are_lost_they_are_restarted_or_named() {
     let scratch = Scratch::new();
     let script = format!(
-        "[ $rank = 0 ] && task set=left leave; mkdir {}$rank && task get=left crash; task shutdown",
-        scratch.path("once")
+        "[ $rank = 0 ] && task leave touch={left}; mkdir {once}$rank && task await={left} crash; task shutdown",
+        left = scratch.path("left"),
+        once = scratch.path("once")
     );
     output(
         run("-n 3 --recoverable worker --max-restarts 2", &script),
         0,
     );
 
-    let script = "[ $rank = 0 ] && task set=left leave; task get=left crash";
-    let log = output(run("-n 3 --recoverable worker", script), 1);
+    let left = scratch.path("left-again");
+    let script = format!("[ $rank = 0 ] && task leave touch={left}; task await={left} crash");
+    let log = output(run("-n 3 --recoverable worker", &script), 1);
     has(last_line(&log), &["lost worker:1, worker:2"]);
 }
 
