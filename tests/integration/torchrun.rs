@@ -322,3 +322,24 @@ fn a_state_directory_is_one_scripts_whatever_the_launchers_step() {
         &["give a new job a new directory"],
     );
 }
+
+#[test]
+fn a_launchers_hosts_agree_on_having_no_run_id() {
+    let job = free_port().to_string();
+    let seen = parallel(2, |rank| {
+        let mut host = torchrun(
+            "--nnodes 2 --connect-timeout 30s",
+            "echo $RANK $TORCHELASTIC_RUN_ID",
+        );
+        host.envs([
+            ("SLURM_JOB_ID", job.as_str()),
+            ("SLURM_STEP_ID", "0"),
+            ("SLURM_STEP_NUM_TASKS", "2"),
+            ("SLURM_STEP_NODELIST", "localhost"),
+        ]);
+        host.env("SLURM_PROCID", rank.to_string())
+            .env("COORDINATOR_HOST", format!("n{rank}"));
+        printed(host).concat()
+    });
+    assert_eq!(seen, ["0 none", "1 none"]);
+}

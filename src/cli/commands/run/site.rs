@@ -84,12 +84,12 @@ impl Run {
                 None => Some((settings.bind.clone()).unwrap_or(format!("[::]:{DEFAULT_PORT}"))),
             };
         }
-        // Under torchrun, a job keeps its id from one of a launcher's steps to the next.
-        if self.translated.torchrun.is_none() {
-            access.run_id = access
-                .run_id
-                .or(meeting_point.as_ref().map(|point| point.run_id.clone()));
-        }
+        let usual_run_id = match self.translated.torchrun {
+            // It keeps its id from one of a launcher's steps to the next. An empty one overrides the launcher's.
+            Some(_) => Some(vars.run_id().unwrap_or_default().to_owned()),
+            None => meeting_point.as_ref().map(|point| point.run_id.clone()),
+        };
+        access.run_id = access.run_id.or(usual_run_id);
         access = access.or(vars.access_or(Access::default())?);
         access.token = access.token()?.map(Ok);
         access.tls = settings.tls.or(vars)?;
